@@ -1,0 +1,29 @@
+"""The failures that users are meant to see. They live in the lowest layer so that every layer can raise them."""
+
+
+class Error(Exception):
+    """An expected failure. The message names the cause; `exit_status` is what the CLI exits with."""
+
+    exit_status = 2
+
+
+class Unsupported(Error):
+    """The model cannot have what was asked for. It never means that verification failed."""
+
+
+class CheckFailed(Error):
+    """A result differs from its source, or fewer nodes fused than a counts file expects."""
+
+    exit_status = 1
+
+
+class BuildFailed(Error):
+    """TensorRT did not produce an engine."""
+
+    exit_status = 3
+
+
+def one_line(error: object, limit: int = 400) -> str:
+    """Another library's message, made fit to quote inside ours."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= limit else text[: limit - 3] + "..."
