@@ -160,7 +160,7 @@ class Graph:
                     rule(self, node)
                 except Declined as reason:
                     if family:
-                        self.missed.append(Missed(family, node.name, str(reason)))
+                        self.missed.append(Missed(family, origin(node.name), str(reason)))
                 self._sweep(self._fresh)
         self.scope = "trtfuse"
 
@@ -183,3 +183,14 @@ class Graph:
 def origin(name: str) -> str:
     """The name of the source's node that a node of ours came from."""
     return name.partition("#")[0]
+
+
+def require_float(graph: Graph, tensor: gs.Tensor) -> None:
+    if (dtype := graph.dtype(tensor).name) not in ("float32", "float16", "bfloat16"):
+        raise Declined(f"it computes in {dtype}, and the fused ops take fp32, fp16 or bf16")
+
+
+def describe_writer(tensor: gs.Tensor) -> str:
+    """For a reason: where a tensor comes from."""
+    node = producer(tensor)
+    return f"{node.op} node {origin(node.name)!r}" if node is not None else repr(tensor.name)

@@ -23,7 +23,7 @@ _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 
 class Axis(NamedTuple):
-    """A dynamic size. An index above 0 varies apart from the first of its kind, as a decoder's length does."""
+    """A dynamic size. A rank above 0 varies apart from the first of its kind, as a decoder's length does."""
 
     kind: Literal["batch", "seq"]
     rank: int = 0
