@@ -85,7 +85,7 @@ class Operation:
     def run(self, arrays: Sequence[np.ndarray | None]) -> list[np.ndarray]:
         given = [array for array in arrays if array is not None]
         with np.errstate(all="ignore"):
-            results = self._evaluator.run(None, dict(zip(self._evaluator.input_names, given)))
+            results = self._evaluator.run(None, dict(zip(self._evaluator.input_names, given)), attributes={})
         return [result if isinstance(result, list) else np.asarray(result) for result in results]
 
     def infer(self, inputs: Sequence[Operand | None], data: Sequence[np.ndarray | None]) -> list[Operand] | None:

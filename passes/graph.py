@@ -1,7 +1,7 @@
 """A GraphSurgeon graph with the few edits that passes need, and the probes that tell them what it computes."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -9,9 +9,13 @@ import onnx_graphsurgeon as gs
 from trtfuse.passes.declined import Declined, Missed
 from trtfuse.passes.evaluate import Operations, operation_key
 from trtfuse.passes.flow import RANDOM, Level, Levels, ancestors, producer, readers
+from trtfuse.passes.packing import Packing
 from trtfuse.passes.probe import Probe, Shape
 from trtfuse.passes.signature import Signature
 from trtfuse.plugins.op import DOMAIN, FusedOp, PluginOp
+
+if TYPE_CHECKING:
+    from trtfuse.passes.rows import Rows
 
 Shapes = tuple[Shape, ...]  # of one tensor, at each probe
 _SMALL = 1 << 16  # folding may grow a constant up to this many elements
@@ -26,6 +30,8 @@ class Graph:
         self.outputs: list[gs.Tensor] = list(surgeon.outputs)
         self.signature = Signature([])
         self.probes: list[Probe] = []  # the small ones first, the longest last
+        self.rows: Rows | None = None  # once padding is removed
+        self.packing: Packing | None = None  # once the inputs are packed; the signature stays the source's
         self.levels = Levels([])
         self.operations = Operations()
         self.missed: list[Missed] = []
@@ -43,7 +49,6 @@ class Graph:
 
     def surgeon(self) -> gs.Graph:
         """The same nodes and tensors, not copies."""
-        self._sweep(self._fresh)
         return gs.Graph(self.nodes(), self.inputs, self.outputs)
 
     def is_output(self, tensor: gs.Tensor) -> bool:
@@ -161,7 +166,11 @@ class Graph:
                 except Declined as reason:
                     if family:
                         self.missed.append(Missed(family, origin(node.name), str(reason)))
-                self._sweep(self._fresh)
+                self.tidy()
+
+    def tidy(self) -> None:
+        """Unlink what edits outside `rewrite` left unread."""
+        self._sweep(self._fresh)
         self.scope = "trtfuse"
 
     def _sweep(self, suspects: Iterable[gs.Node]) -> None:

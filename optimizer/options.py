@@ -1,0 +1,33 @@
+"""What a user may ask for, checked once."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from trtfuse.plugins.errors import Error
+
+Precision = Literal["fp32", "fp16", "bf16"]
+Varlen = Literal["off", "inside", "packed"]
+Target = Literal["plugin", "native"]
+Runtime = Literal["onnxruntime", "kernels", "tensorrt"]
+
+
+def require_choice(name: str, value: object, choices: object) -> None:
+    if value not in get_args(choices):
+        raise Error(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}")
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: str | None = None  # None keeps the source's
+    varlen: str = "off"
+    target: str = "plugin"
+    longest: int = 0  # the longest sequence that the user wants to run, if they said
+    jit: bool = False
+
+    def __post_init__(self) -> None:
+        if self.precision is not None:
+            require_choice("precision", self.precision, Precision)
+        require_choice("varlen", self.varlen, Varlen)
+        require_choice("target", self.target, Target)
+        if self.jit and self.target != "plugin":
+            raise Error("jit chooses the form of the plugins, so it needs the plugin target")

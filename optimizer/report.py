@@ -1,0 +1,50 @@
+"""What a run did and found. `docs/formats.md` describes the JSON form."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from trtfuse.files import PathLike, json_bytes, write_bytes
+from trtfuse.passes.declined import Missed
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class PassRecord:
+    name: str
+    nodes_before: int
+    nodes_after: int
+    declined: int
+
+
+@dataclass(frozen=True)
+class Verification:
+    """A comparison that passed. One that fails is an error."""
+
+    ran: str  # "graph", "kernels" or "engine"
+    on: str  # what ran it, in words
+    trials: list[str]
+    error: float  # the largest, as a fraction of the source's largest value in that output
+    tolerance: float
+
+
+@dataclass
+class Report:
+    counts: dict[str, int]
+    missed: list[Missed]
+    nodes_before: int
+    nodes_after: int
+    precision: str
+    varlen: str
+    target: str
+    longest: int | None
+    varlen_applies: bool
+    passes: list[PassRecord] = field(default_factory=list)
+    verification: Verification | None = None
+    engine: dict[str, Any] | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self)}
+
+    def save(self, path: PathLike) -> None:
+        write_bytes(path, json_bytes(self.to_dict()))
