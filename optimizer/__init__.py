@@ -1,0 +1,51 @@
+"""Turn a transformer's ONNX file into a fused, padding-free, verified TensorRT engine.
+
+The names in `__all__` are the public interface. Every module below this package is internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from trtfuse.plugins.errors import BuildFailed, CheckFailed, Error, Unsupported
+
+if TYPE_CHECKING:
+    from trtfuse.api import Result, build, optimize, verify
+    from trtfuse.counts import check
+    from trtfuse.plugins.register import register_plugins
+    from trtfuse.report import Report
+    from trtfuse.session import Session, load
+
+__all__ = [
+    "BuildFailed",
+    "CheckFailed",
+    "Error",
+    "Report",
+    "Result",
+    "Session",
+    "Unsupported",
+    "build",
+    "check",
+    "load",
+    "optimize",
+    "register_plugins",
+    "verify",
+]
+
+# Imported on first use, so that `trtfuse --help` and the child processes start at once.
+_HOMES = {
+    **dict.fromkeys(("Result", "build", "optimize", "verify"), "api"),
+    **dict.fromkeys(("Session", "load"), "session"),
+    "Report": "report",
+    "check": "counts",
+    "register_plugins": "plugins.register",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trtfuse' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"trtfuse.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -44,7 +44,7 @@ def split_weights(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, np
 def to_dialect(light: onnx.ModelProto) -> onnx.ModelProto:
     """Takes the model of `split_weights`, and may change it."""
     _name_nodes(light.graph.node)
-    _sort(light.graph)
+    sort_nodes(light.graph)
     foreign = [function for function in light.functions if function.domain != DOMAIN]
     del light.functions[:]
     try:
@@ -68,7 +68,7 @@ def _name_nodes(nodes: Sequence[onnx.NodeProto]) -> None:
         taken.add(name)
 
 
-def _sort(graph: onnx.GraphProto) -> None:
+def sort_nodes(graph: onnx.GraphProto) -> None:
     nodes = list(graph.node)
     given = {"", *(value.name for value in (*graph.input, *graph.initializer))}
     writers: dict[str, int] = {}

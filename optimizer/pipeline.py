@@ -24,14 +24,16 @@ from trtfuse.passes.norms import canonical_norms
 from trtfuse.passes.precision import set_precision
 from trtfuse.passes.probing import DEFAULT_LONGEST, set_up_probes
 from trtfuse.passes.shape_reads import resolve_shape_reads
+from trtfuse.passes.signature import SEQ
 from trtfuse.passes.simplify import simplify
+from trtfuse.passes.sizes import axis_sizes
 from trtfuse.passes.skip_norm import fuse_skip_norm
 from trtfuse.passes.tokens import Tokens, tokens_of
 from trtfuse.passes.unpad import obstacle, remove_padding
 from trtfuse.passes.widen import precision_of, widen
 from trtfuse.plugins.catalog import FAMILIES, fused_op
 from trtfuse.plugins.errors import Error, Unsupported
-from trtfuse.report import PassRecord
+from trtfuse.report import PassRecord, Report
 
 Step = Callable[[Graph], None]
 
@@ -80,6 +82,7 @@ class Pipeline:
         if self.earlier and self.earlier.longest:  # its fusions hold only as far as they were probed
             longest = self.earlier.longest
         set_up_probes(graph, longest)
+        self.shortest = axis_sizes(graph, SEQ)[0] if SEQ in graph.signature.axes else 1
         for name, step in FUSION:
             if name not in self._skip:
                 self._run(name, step)
@@ -104,6 +107,20 @@ class Pipeline:
         model = export(graph, self.source, self.token_outputs)
         Metadata(self.precision, options.varlen, options.target, graph.signature.longest).write(model)
         return model
+
+    def report(self, model: onnx.ModelProto) -> Report:
+        return Report(
+            counts=self.counts,
+            missed=list(dict.fromkeys(self.graph.missed)),
+            nodes_before=len(self.source.graph.node),
+            nodes_after=len(model.graph.node),
+            precision=self.precision,
+            varlen=self.options.varlen,
+            target=self.options.target,
+            longest=self.graph.signature.longest,
+            varlen_applies=self.varlen_applies,
+            passes=self.records,
+        )
 
     def _run(self, name: str, step: Step) -> None:
         graph = self.graph

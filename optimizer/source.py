@@ -45,6 +45,11 @@ def read_model(model: Model) -> onnx.ModelProto:
     return model
 
 
+def resolve(model: Model) -> Model:
+    """The file itself in place of a folder or a hub id."""
+    return locate(model) if isinstance(model, str | os.PathLike) else model
+
+
 def locate(name: str | os.PathLike[str]) -> Path:
     """The ONNX file that `name` means, downloaded if need be."""
     path = Path(name)
@@ -72,13 +77,12 @@ def _choose(files: list[str], where: str) -> str:
 
 
 def _download(repository: str) -> Path:
-    import httpx
     from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache
 
     try:
         try:
             files = list_repo_files(repository)
-        except (OSError, httpx.HTTPError):  # offline, perhaps
+        except Exception:  # offline, perhaps
             files = [file for file in _USUAL if isinstance(try_to_load_from_cache(repository, file), str)]
             if not files:
                 raise
@@ -87,7 +91,9 @@ def _download(repository: str) -> Path:
             if file.startswith((f"{chosen}_data", f"{chosen}.data")):
                 hf_hub_download(repository, file)
         return Path(hf_hub_download(repository, chosen))
-    except (OSError, ValueError, httpx.HTTPError) as error:
+    except Error:
+        raise
+    except Exception as error:  # the hub's client lets its HTTP library's errors through
         raise Error(f"{repository} is no file here, and Hugging Face did not give it: {one_line(error, 200)}") from None
 
 

@@ -45,7 +45,7 @@ def remove_padding(graph: Graph, packed_inputs: bool) -> None:
         if reason := obstacle(graph):
             raise Declined(reason)
         (padding,) = graph.signature.paddings
-        packing = _packing(graph, padding) if packed_inputs else None
+        packing = packing_of(graph) if packed_inputs else None
         work = _Unpadding(graph, padding, packing)
         if culprit := first_reached(graph, padding, work.plans, packed_inputs):
             raise Declined(f"padded positions reach a result through {culprit}")
@@ -55,7 +55,9 @@ def remove_padding(graph: Graph, packed_inputs: bool) -> None:
     graph.rows = work.rows
 
 
-def _packing(graph: Graph, padding: Padding) -> Packing:
+def packing_of(graph: Graph) -> Packing:
+    """How the inputs of a graph without an `obstacle` are packed."""
+    (padding,) = graph.signature.paddings
     orders, dropped = {}, None
     for tensor, spec in zip(graph.inputs, graph.signature.inputs):
         tokens = tokens_of(graph, tensor)
