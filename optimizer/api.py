@@ -157,5 +157,7 @@ def verify(source: Model, result: Model, runtime: str | None = None) -> Verifica
             raise CheckFailed(f"verification failed: the inputs are {sorted(session.inputs)}, not {sorted(wanted)}")
         longest = None if session.is_slow else min(filter(None, (signature.longest, session.longest)), default=None)
         sizes = session.sizes(signature)
-        subject = Subject(session.run, session.ran, session.on, session.precision, packing, longest, session.takes, sizes)
+        subject = Subject(
+            session.run, session.ran, session.on, session.precision, packing, longest, session.takes, sizes
+        )
         return verify_result(pipeline, load_reference(pipeline), subject)

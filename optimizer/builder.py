@@ -44,7 +44,9 @@ def choose_flavour(wants_gpus: bool) -> str:
         return RTX
     if full:
         raise Unsupported("TensorRT needs a GPU to build, and there is none; install tensorrt-rtx to build without one")
-    raise Unsupported("building needs tensorrt-rtx or tensorrt, and neither is installed; `trtfuse optimize` works without")
+    raise Unsupported(
+        "building needs tensorrt-rtx or tensorrt, and neither is installed; `trtfuse optimize` works without"
+    )
 
 
 def parse_gpus(names: Sequence[str | int]) -> list[int]:
@@ -80,7 +82,9 @@ def run_builder(
         errors, built = [], None
         with (
             open(folder / "stderr", "wb") as stderr,
-            subprocess.Popen([*CHILD, name, engine], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr) as child,
+            subprocess.Popen(
+                [*CHILD, name, engine], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr
+            ) as child,
         ):
             try:
                 for line in child.stdout or ():

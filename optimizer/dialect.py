@@ -18,7 +18,9 @@ _LARGE = 1024  # elements; no tensor that ONNX's tools must read to infer a shap
 
 def split_weights(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     """A copy in which the large initializers are inputs, and their values. ONNX's tools copy a model at each call."""
-    light = onnx.ModelProto(ir_version=max(4, model.ir_version), opset_import=model.opset_import, functions=model.functions)
+    light = onnx.ModelProto(
+        ir_version=max(4, model.ir_version), opset_import=model.opset_import, functions=model.functions
+    )
     source, graph, weights = model.graph, light.graph, {}
     if source.sparse_initializer:
         raise Unsupported("the model has sparse initializers; store them dense")

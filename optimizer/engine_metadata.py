@@ -34,7 +34,9 @@ def describe_tensors(infos: list[onnx.ValueInfoProto]) -> list[dict[str, Any]]:
     ]
 
 
-def describe_engine(engine: Path, model: onnx.ModelProto, report: Report, job: Job, built: dict[str, Any], jit: bool) -> dict[str, Any]:
+def describe_engine(
+    engine: Path, model: onnx.ModelProto, report: Report, job: Job, built: dict[str, Any], jit: bool
+) -> dict[str, Any]:
     with open(engine, "rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     return {

@@ -30,7 +30,9 @@ def read_metadata(model: onnx.ModelProto) -> Metadata | None:
     try:
         fields = json.loads(text)
         if fields["format"] > FORMAT:
-            raise Error(f"the model is in trtfuse's format {fields['format']}, and this version reads {FORMAT}; upgrade")
+            raise Error(
+                f"the model is in trtfuse's format {fields['format']}, and this version reads {FORMAT}; upgrade"
+            )
         return Metadata(fields["precision"], fields["varlen"], fields["target"], fields["longest"])
     except (ValueError, KeyError, TypeError):
         raise Error(f"the model's {KEY!r} metadata is damaged; optimize its source again") from None

@@ -59,12 +59,16 @@ PASS_NAMES = tuple(dict(FUSION))
 class Pipeline:
     """One model on its way through the passes. `fuse` comes first, and leaves all that is known about the source."""
 
-    def __init__(self, source: onnx.ModelProto, options: Options, skip: Collection[str] = (), dump: PathLike | None = None):
+    def __init__(
+        self, source: onnx.ModelProto, options: Options, skip: Collection[str] = (), dump: PathLike | None = None
+    ):
         if unknown := [name for name in skip if name not in PASS_NAMES]:
             raise Error(f"there is no pass {unknown[0]!r} to skip; the passes are {', '.join(PASS_NAMES)}")
         self.earlier = read_metadata(source)
         if self.earlier and self.earlier.varlen != "off":
-            raise Unsupported(f"trtfuse has removed this model's padding already ({self.earlier.varlen}); give its source")
+            raise Unsupported(
+                f"trtfuse has removed this model's padding already ({self.earlier.varlen}); give its source"
+            )
         self.source, self.options, self._skip, self._dump = source, options, skip, dump
         light, weights = split_weights(source)
         surgeon = from_proto(to_dialect(light).graph, weights)

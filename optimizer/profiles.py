@@ -54,7 +54,9 @@ class Sizes:
     def check(self, signature: Signature) -> None:
         for axis, ranges in ((BATCH, self.batch), (SEQ, self.seq)):
             if ranges and axis not in signature.axes:
-                raise Error(f"the model's inputs have no dynamic {axis.kind} axis; leave {axis.kind} out, or export it dynamic")
+                raise Error(
+                    f"the model's inputs have no dynamic {axis.kind} axis; leave {axis.kind} out, or export it dynamic"
+                )
         if signature.longest and self.longest > signature.longest:
             raise Error(f"seq goes up to {self.longest}, but the model takes at most {signature.longest} positions")
 

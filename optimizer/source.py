@@ -61,7 +61,12 @@ def locate(name: str | os.PathLike[str]) -> Path:
             return path
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
-    if isinstance(name, str) and _HUB_ID.fullmatch(name) and path.suffix.lower() != ".onnx" and not path.parent.is_dir():
+    if (
+        isinstance(name, str)
+        and _HUB_ID.fullmatch(name)
+        and path.suffix.lower() != ".onnx"
+        and not path.parent.is_dir()
+    ):
         return _download(name)
     raise Error(f"{path}: no such file or folder")
 

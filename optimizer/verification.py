@@ -43,7 +43,9 @@ def load_reference(source: Pipeline) -> GraphRunner:
     try:
         return GraphRunner(source.source)
     except RunFailed as error:
-        raise Error(f"cannot verify, since the source does not load: {error}; fix the export or use --no-verify") from None
+        raise Error(
+            f"cannot verify, since the source does not load: {error}; fix the export or use --no-verify"
+        ) from None
 
 
 def verify_result(source: Pipeline, reference: GraphRunner, subject: Subject) -> Verification:
@@ -127,7 +129,9 @@ def _errors(
             continue  # it may be a pooler's pick of the first token, which is padding here
         got = got[: len(want)] if loose and want.ndim else got
         if got.shape != want.shape:
-            raise CheckFailed(f"verification failed: output {name!r} has shape {list(got.shape)}, not {list(want.shape)}")
+            raise CheckFailed(
+                f"verification failed: output {name!r} has shape {list(got.shape)}, not {list(want.shape)}"
+            )
         if (finite := np.isfinite(want)).any():
             yield name, float(abs(got[finite] - want[finite]).max() / (abs(want[finite]).max() or 1))
 

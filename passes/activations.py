@@ -24,7 +24,9 @@ def _curves() -> dict[str, np.ndarray]:
     header = f'<domain: "curve", opset_import: ["": {OPSET}]> curve (z) => (out)'
     functions = {name: onnx.parser.parse_function(f"{header} {{{text}}}") for name, text in ACTIVATIONS.items() if name}
     with np.errstate(all="ignore"):
-        return {name: evaluator(function).run(None, {"z": _GRID}, attributes={})[0] for name, function in functions.items()}
+        return {
+            name: evaluator(function).run(None, {"z": _GRID}, attributes={})[0] for name, function in functions.items()
+        }
 
 
 def activation_after(graph: Graph, z: gs.Tensor) -> tuple[str, gs.Tensor] | None:

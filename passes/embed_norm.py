@@ -52,7 +52,9 @@ def _fuse(graph: Graph, norm: gs.Node) -> None:
         raise Declined("one of its terms is broadcast along the hidden axis")
     ids = [expand(graph, lookup.ids, tuple(shape[:-1] for shape in graph.shapes(total))) for lookup in lookups]
     op = EmbedNorm(norm.op == "RMSNormalization", graph.only_reader(total) is not norm, len(lookups))
-    outputs = graph.add_fused(op, [*ids, *(lookup.table for lookup in lookups), *weights], epsilon=norm.attrs["epsilon"])
+    outputs = graph.add_fused(
+        op, [*ids, *(lookup.table for lookup in lookups), *weights], epsilon=norm.attrs["epsilon"]
+    )
     for old, new in zip((norm.outputs[0], total), outputs):
         graph.replace(old, new)
 
@@ -77,7 +79,9 @@ def _lookups(graph: Graph, tensor: gs.Tensor) -> list[_Lookup]:
     before = graph.shapes(node.inputs[0])
     if any(a[-1:] != b[-1:] for a, b in zip(before, shapes)):
         raise refusal
-    inner = [_Lookup(t, expand(graph, ids, tuple(s[:-1] for s in before))) for t, ids in _lookups(graph, node.inputs[0])]
+    inner = [
+        _Lookup(t, expand(graph, ids, tuple(s[:-1] for s in before))) for t, ids in _lookups(graph, node.inputs[0])
+    ]
     if node.op in RESHAPES:
         return [_Lookup(table, reshape(graph, ids, tuple(shape[:-1] for shape in shapes))) for table, ids in inner]
     return [_Lookup(table, _same_on_ids(graph, node, ids)) for table, ids in inner]
@@ -119,7 +123,10 @@ def _by_id(graph: Graph, tensor: gs.Tensor, ids: gs.Tensor, count: int) -> np.nd
     if graph.shapes(tensor) != tuple((*shape, 1) for shape in graph.shapes(ids)):
         return None
     for node in ancestors([tensor], stop=lambda t: t is ids):
-        known = [value.get(id(t), t.values if isinstance(t, gs.Constant) and t.values.size == 1 else None) for t in node.inputs]
+        known = [
+            value.get(id(t), t.values if isinstance(t, gs.Constant) and t.values.size == 1 else None)
+            for t in node.inputs
+        ]
         if is_op(node, *RESHAPES) and id(node.inputs[0]) in value:
             value[id(node.outputs[0])] = value[id(node.inputs[0])]
         elif is_op(node, "Equal", "Not", "Cast") and all(array is not None for array in known):

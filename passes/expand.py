@@ -57,9 +57,13 @@ def _einsum(graph: Graph, node: gs.Node) -> None:
 
     lead = [[x] for x in batch]
     row_groups = [[x] for x in rows] if rows and not batch else [rows]  # a projection keeps its input's rank
-    product = graph.add("MatMul", operand(a, left, [*lead, *row_groups, summed]), operand(b, right, [*lead, summed, columns]))
+    product = graph.add(
+        "MatMul", operand(a, left, [*lead, *row_groups, summed]), operand(b, right, [*lead, summed, columns])
+    )
     order = batch + rows + columns
-    graph.replace(node.outputs[0], transpose(graph, shaped(product, [[x] for x in order]), [order.index(x) for x in out]))
+    graph.replace(
+        node.outputs[0], transpose(graph, shaped(product, [[x] for x in order]), [order.index(x) for x in out])
+    )
 
 
 def _subscripts(graph: Graph, node: gs.Node) -> tuple[str, str, str]:
@@ -93,7 +97,9 @@ def _attention(graph: Graph, node: gs.Node) -> None:
     scale = graph.constant(node.attrs.get("scale") or head_size[0] ** -0.5, dtype)
     scores = graph.add("Mul", graph.add("MatMul", q, transpose(graph, k, (0, 1, 3, 2))), scale)
     if (mask := given(node, 3)) is not None:
-        scores = graph.add("Where", mask, scores, hidden) if graph.dtype(mask) == bool else graph.add("Add", scores, mask)
+        scores = (
+            graph.add("Where", mask, scores, hidden) if graph.dtype(mask) == bool else graph.add("Add", scores, mask)
+        )
     if node.attrs.get("is_causal"):
         query, key = (graph.add("Range", 0, graph.add("Squeeze", size_tensor(graph, n)), 1) for n in (queries, keys))
         scores = graph.add("Where", graph.add("LessOrEqual", key, graph.add("Unsqueeze", query, [1])), scores, hidden)

@@ -80,7 +80,9 @@ def _bias_after(graph: Graph, tensor: gs.Tensor, width: int) -> tuple[gs.Tensor,
     other = add.inputs[int(add.inputs[0] is tensor)]
     if not isinstance(other, gs.Constant) or other.values.size > width:
         return None
-    rows = np.concatenate([np.broadcast_to(other.values, shape).reshape(-1, width) for shape in graph.shapes(tensor)[:2]])
+    rows = np.concatenate(
+        [np.broadcast_to(other.values, shape).reshape(-1, width) for shape in graph.shapes(tensor)[:2]]
+    )
     if not (rows == rows[0]).all():
         return None
     return add.outputs[0], other if other.shape == (width,) else graph.constant(rows[0].copy())

@@ -106,10 +106,14 @@ class Graph:
         """The node's operation on other inputs."""
         return self.add_node(node.op, inputs, {**node.attrs, **attrs}, len(node.outputs), node.domain)
 
-    def add_node(self, op: str, inputs: Sequence[Any], attrs: Any, outputs: int = 1, domain: str = "") -> list[gs.Tensor]:
+    def add_node(
+        self, op: str, inputs: Sequence[Any], attrs: Any, outputs: int = 1, domain: str = ""
+    ) -> list[gs.Tensor]:
         """What is constant is folded, and what exists already is reused."""
         name = self._name(op)
-        reads = [x if isinstance(x, gs.Tensor) else gs.Variable.empty() if x is None else self.constant(x) for x in inputs]
+        reads = [
+            x if isinstance(x, gs.Tensor) else gs.Variable.empty() if x is None else self.constant(x) for x in inputs
+        ]
         node = gs.Node(op, name, attrs, reads, [gs.Variable(f"{name}:{i}") for i in range(outputs)], domain)
         if (results := self.folded(node) or self.twin(node)) is not None:
             node.inputs.clear()

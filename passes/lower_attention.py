@@ -39,7 +39,9 @@ def lower_attention(graph: Graph, node: gs.Node, op: FusedAttention) -> gs.Tenso
     mask = _mask(graph, node, given, real, queries, keys, dtype, lowest)
 
     if dtype == np.float32 or q is k or attrs["scale"] <= 0:
-        scores = add("Mul", add("MatMul", q, add("Transpose", k, perm=[0, 1, 3, 2])), graph.constant(attrs["scale"], dtype))
+        scores = add(
+            "Mul", add("MatMul", q, add("Transpose", k, perm=[0, 1, 3, 2])), graph.constant(attrs["scale"], dtype)
+        )
         if mask is not None:
             scores = add("Add", scores, mask) if op.bias else add("Where", mask, scores, graph.constant(lowest, dtype))
         context = add("MatMul", add("Softmax", scores, axis=-1), v)
@@ -50,7 +52,9 @@ def lower_attention(graph: Graph, node: gs.Node, op: FusedAttention) -> gs.Tenso
         context = add("Attention", q, k, v, *masks, scale=attrs["scale"])
         context = add("Slice", context, [0], [head_size], [-1]) if spare else context
     context = add("Transpose", context, perm=[0, 2, 1, 3])
-    return rows.pack(graph, context, (heads * head_size,)) if rows else add("Reshape", context, [0, 0, heads * head_size])
+    return (
+        rows.pack(graph, context, (heads * head_size,)) if rows else add("Reshape", context, [0, 0, heads * head_size])
+    )
 
 
 def _mask(

@@ -35,7 +35,9 @@ class _Norm(NamedTuple):
 
 
 def canonical_norms(graph: Graph) -> None:
-    graph.rewrite([n for n in graph.nodes("Sqrt", "Pow", "BatchNormalization") if _is_root(graph, n)], _rewrite, "SkipNorm")
+    graph.rewrite(
+        [n for n in graph.nodes("Sqrt", "Pow", "BatchNormalization") if _is_root(graph, n)], _rewrite, "SkipNorm"
+    )
     graph.rewrite(graph.nodes(*NORMS), _complete)
 
 
@@ -75,7 +77,11 @@ def _starts(graph: Graph, root: gs.Node) -> list[gs.Tensor]:
         node = producer(tensor)
         if node is not None and _is_part(graph, node, root) and len(found) < _MAX_NODES // 2:
             found += [t for t in node.inputs if graph.is_activation(t) and not any(t is known for known in found)]
-    order = {id(t): i for i, node in enumerate(ancestors(found, lambda t: not any(t is f for f in found))) for t in node.outputs}
+    order = {
+        id(t): i
+        for i, node in enumerate(ancestors(found, lambda t: not any(t is f for f in found)))
+        for t in node.outputs
+    }
     return sorted(found, key=lambda tensor: -order.get(id(tensor), -1))
 
 
@@ -85,7 +91,12 @@ def _ends(graph: Graph, root: gs.Node, x: gs.Tensor) -> list[gs.Tensor]:
     for tensor in region:
         for node in readers(tensor):
             closed = all(id(t) in inside or graph.levels.of(t) <= Level.SHAPE for t in node.inputs)
-            if closed and _is_part(graph, node, root) and id(node.outputs[0]) not in inside and len(region) < _MAX_NODES:
+            if (
+                closed
+                and _is_part(graph, node, root)
+                and id(node.outputs[0]) not in inside
+                and len(region) < _MAX_NODES
+            ):
                 region += node.outputs
                 inside.update(map(id, node.outputs))
                 if node is root or any(id(t) in after for t in node.inputs):

@@ -63,7 +63,9 @@ class _Narrowing:
         return list(floats) if computed and all(computed) else []
 
     def _fits(self, tensor: gs.Tensor) -> bool:
-        return not isinstance(tensor, gs.Constant) or abs(tensor.values).max(initial=0) <= ml_dtypes.finfo(self.half).max
+        return (
+            not isinstance(tensor, gs.Constant) or abs(tensor.values).max(initial=0) <= ml_dtypes.finfo(self.half).max
+        )
 
     def _narrow(self, tensor: gs.Tensor) -> gs.Tensor:
         if id(tensor) not in self.halves:

@@ -26,7 +26,9 @@ def set_up_probes(graph: Graph, longest: int = DEFAULT_LONGEST) -> None:
     """`longest` is lowered to what the model can take, which its position table usually decides."""
     for tensor in graph.inputs:
         if tensor.dtype is None or tensor.shape is None:
-            raise Unsupported(f"input {tensor.name!r} is not a tensor of known type and rank; declare both in the export")
+            raise Unsupported(
+                f"input {tensor.name!r} is not a tensor of known type and rank; declare both in the export"
+            )
     nodes = graph.nodes()
     axes = _axes_by_position(graph.inputs)
     _assign(graph, axes)
@@ -132,5 +134,7 @@ def _longest(graph: Graph, nodes: Sequence[gs.Node], least: int, most: int) -> i
 
 def _faulty_export(graph: Graph, probe: Probe, failure: NodeFails) -> Error:
     shapes = ", ".join(f"{tensor.name} {list(probe.shape(tensor))}" for tensor in graph.inputs)
-    advice = "export it again with true dynamic axes, or with static ones" if graph.signature.axes else "export it again"
+    advice = (
+        "export it again with true dynamic axes, or with static ones" if graph.signature.axes else "export it again"
+    )
     return Error(f"the export is at fault: with inputs {shapes}, {failure}; {advice}")

@@ -63,7 +63,9 @@ def _score_places(graph: Graph, node: gs.Node) -> list[int]:
     places = {"Add": (0, 1), "Sub": (0,), "Mul": (0, 1), "Div": (0,), "Max": (0, 1), "Where": (1, 2)}
     found = []
     for place in places.get(node.op, ()) if not node.domain and len(node.inputs) == 2 + (node.op == "Where") else ():
-        if graph.is_activation(node.inputs[place]) and graph.shapes(node.inputs[place]) == graph.shapes(node.outputs[0]):
+        if graph.is_activation(node.inputs[place]) and graph.shapes(node.inputs[place]) == graph.shapes(
+            node.outputs[0]
+        ):
             found += [place] if node.op in ("Add", "Sub", "Where") or graph.scalar(node.inputs[1 - place]) else []
     return found
 

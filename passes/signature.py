@@ -120,7 +120,9 @@ def _spread(shape: tuple[int, ...], pattern: Pattern, seed: int) -> np.ndarray:
     return keys & (np.random.default_rng(seed).random(shape) > 0.3) | np.eye(*shape[-2:], dtype=bool)
 
 
-def _ids(spec: Input, real: np.ndarray, padding: Padding | None, pattern: Pattern, rng: np.random.Generator) -> np.ndarray:
+def _ids(
+    spec: Input, real: np.ndarray, padding: Padding | None, pattern: Pattern, rng: np.random.Generator
+) -> np.ndarray:
     ordinary = np.setdiff1d(np.arange(spec.limit), spec.marks)
     ids = rng.choice(ordinary, real.shape) if len(ordinary) else np.zeros(real.shape, int)
     marks = [mark for mark in spec.marks if 0 <= mark < spec.limit] or [0]
@@ -169,4 +171,6 @@ def _marks(node: gs.Node) -> list[int]:
 
 def _is_score_input(node: gs.Node, read: gs.Tensor) -> bool:
     attends = node.op.startswith(("Attention", "FusedAttention")) and any(t is read for t in node.inputs[3:])
-    return attends or (is_op(node, "Softmax") and any(n.op in _PRODUCTS for n, _ in downstream(node.outputs[0], _copies)))
+    return attends or (
+        is_op(node, "Softmax") and any(n.op in _PRODUCTS for n, _ in downstream(node.outputs[0], _copies))
+    )

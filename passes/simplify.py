@@ -36,7 +36,9 @@ def _unchanged_input(graph: Graph, node: gs.Node) -> gs.Tensor | None:
     if not graph.probes or node.domain:
         return None
     if node.op == "Cast":
-        return node.inputs[0] if graph.dtype(node.inputs[0]) == helper.tensor_dtype_to_np_dtype(node.attrs["to"]) else None
+        return (
+            node.inputs[0] if graph.dtype(node.inputs[0]) == helper.tensor_dtype_to_np_dtype(node.attrs["to"]) else None
+        )
     if node.op == "CastLike":
         x, to = node.inputs[0], graph.dtype(node.inputs[1])
         return x if graph.dtype(x) == to else graph.add("Cast", x, to=helper.np_dtype_to_tensor_dtype(to))

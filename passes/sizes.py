@@ -75,7 +75,9 @@ def reshape(graph: Graph, tensor: gs.Tensor, shapes: Shapes) -> gs.Tensor:
     if graph.shapes(tensor) == shapes:
         return tensor
     old, new = list(zip(*graph.shapes(tensor))), list(zip(*shapes))
-    target = [sizes[0] if len(set(sizes)) == 1 else 0 if old[i : i + 1] == [sizes] else -1 for i, sizes in enumerate(new)]
+    target = [
+        sizes[0] if len(set(sizes)) == 1 else 0 if old[i : i + 1] == [sizes] else -1 for i, sizes in enumerate(new)
+    ]
     if target.count(-1) <= 1:
         return graph.add("Reshape", tensor, graph.constant(target, "int64"))
     return graph.add("Reshape", tensor, shape_tensor(graph, shapes))

@@ -126,7 +126,9 @@ class _Unpadding:
         for node in self.nodes:
             if plan := self.plans.get(id(node)):
                 graph.scope = node.name
-                results = plan.build([self._pack(tensor, tokens) if tokens else tensor for tensor, tokens in plan.reads])
+                results = plan.build(
+                    [self._pack(tensor, tokens) if tokens else tensor for tensor, tokens in plan.reads]
+                )
                 for old, new in zip(node.outputs, results):
                     self.packed[id(old)] = old, new
                     swaps.append((old, self._pad(new, self._tokens(old), 0)))
