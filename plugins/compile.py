@@ -1,0 +1,79 @@
+"""Compile a kernel ahead of time, to the PTX that an engine embeds. It needs no GPU, and Triton caches it on disk."""
+
+import functools
+import re
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from trtfuse.plugins.arguments import by_parameter, triton_type
+from trtfuse.plugins.errors import Unsupported
+from trtfuse.plugins.kernels import KERNELS
+from trtfuse.plugins.op import Launch, Operand, PluginOp
+
+MAX_SHARED = 48 * 1024  # more needs a call that an ahead-of-time plugin cannot make
+OLDEST_ARCH = 80
+_PTX_VERSION = 87  # the first with sm_120. Triton's own choice is newer than a CUDA 13.0 driver reads.
+_ALIGNED = [["tt.divisibility", 16]]  # TensorRT aligns tensors to 256 bytes; unsaid, loads are neither wide nor async
+_lock = threading.Lock()  # Triton's settings are global
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    ptx: str = field(repr=False)
+    threads: int
+    shared: int
+
+
+def compile_kernel(op: PluginOp, operands: Sequence[Operand], launch: Launch, arch: int) -> Kernel:
+    """`operands` are the op's inputs, then its outputs. Only their types count."""
+    if arch < OLDEST_ARCH:
+        raise Unsupported(f"the kernels need sm_{OLDEST_ARCH} or later, and this GPU is sm_{arch}; use the native target")
+    types = {name: f"*{triton_type(x.dtype)}" for name, x in zip((*op.inputs, *op.outputs), operands)}
+    types |= dict.fromkeys(launch.scalars, "i32")
+    return _compile(launch.kernel, tuple(types.items()), tuple(launch.constants.items()), launch.warps, launch.stages, arch)
+
+
+@functools.cache
+def _compile(
+    name: str, types: tuple[tuple[str, str], ...], constants: tuple[tuple[str, Any], ...], warps: int, stages: int, arch: int
+) -> Kernel:
+    function = KERNELS[name]
+    signature, values, attrs = {}, {}, {}
+    for index, (parameter, kind) in enumerate(by_parameter(function.arg_names, dict(types)).items()):
+        signature[parameter] = kind or "constexpr"
+        if kind is None:
+            values[parameter] = dict(constants).get(parameter)
+        elif isinstance(kind, tuple):
+            attrs |= {(index, part): _ALIGNED for part in range(len(kind))}
+        elif kind.startswith("*"):
+            attrs[index,] = _ALIGNED
+    options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+    options |= {"ptx_version": _PTX_VERSION} if arch <= 120 else {}
+    with _lock, triton.knobs.compilation.scope():
+        triton.knobs.compilation.disable_line_info = True  # it would put this machine's paths into the engine
+        compiled = triton.compile(ASTSource(function, signature, values, attrs), GPUTarget("cuda", arch, 32), options)
+    found = compiled.metadata
+    if found.global_scratch_size or found.profile_scratch_size:
+        raise Unsupported(f"Triton {triton.__version__} wants scratch memory for {name}, and a plugin has none")
+    if found.shared > MAX_SHARED:
+        raise Unsupported(f"{name} needs {found.shared} bytes of shared memory on sm_{arch}; a plugin has {MAX_SHARED}")
+    count = sum(kind.startswith("*") or kind == "i32" for _, kind in types)
+    return Kernel(found.name, _first_parameters(compiled.asm["ptx"], count), 32 * found.num_warps, found.shared)
+
+
+def _first_parameters(ptx: str, count: int) -> str:
+    """Triton appends pointers to scratch memory, which TensorRT does not pass."""
+    entry = re.search(r"\.entry \w+\((.*?)\s*\)", ptx, re.DOTALL)
+    assert entry is not None
+    parameters = entry[1].split(",")
+    stripped = ptx[: entry.start(1)] + ",".join(parameters[:count]) + ptx[entry.end(1) :]
+    if any(re.search(rf"\b{extra.split()[-1]}\b", stripped) for extra in parameters[count:]):
+        raise Unsupported(f"Triton {triton.__version__} reads a kernel parameter that a plugin cannot pass")
+    return stripped

@@ -1,0 +1,56 @@
+"""Launch the PTX that an engine would embed, through the CUDA driver, with the plugin's grid and argument order."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from trtfuse.plugins.errors import Error, Unsupported
+from trtfuse.plugins.op import Attributes, Launch, Operand, PluginOp
+
+
+@functools.cache
+def bindings() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError:
+        raise Unsupported("running on a GPU needs cuda-bindings; install trtfuse's `runtime` extra") from None
+    return driver
+
+
+def cuda(function: str, *arguments: Any) -> Any:
+    """Call the driver, and give its result if it has one."""
+    status, *results = getattr(bindings(), function)(*arguments)
+    if int(status):
+        raise Error(f"CUDA's {function} failed with {status.name}")
+    return results[0] if results else None
+
+
+def launch_op(
+    op: PluginOp, inputs: Sequence[Operand], attrs: Attributes, pointers: Sequence[int], stream: int, arch: int
+) -> None:
+    """`pointers` are the inputs', then the outputs'."""
+    launch_as(op, [*inputs, *op.results(inputs, attrs)], op.launch(inputs, attrs, arch), pointers, stream, arch)
+
+
+def launch_as(
+    op: PluginOp, operands: Sequence[Operand], launch: Launch, pointers: Sequence[int], stream: int, arch: int
+) -> None:
+    from trtfuse.plugins.compile import compile_kernel
+
+    if not all(launch.grid):
+        return
+    if any(pointer % 16 for pointer in pointers):
+        raise Error(f"a tensor of {op.op_type} is not aligned to 16 bytes")
+    kernel = compile_kernel(op, operands, launch, arch)
+    function = _function(kernel.ptx, kernel.name, int(cuda("cuCtxGetCurrent")))
+    count = len(op.inputs)
+    values = (*pointers[:count], *launch.scalars.values(), *pointers[count:])
+    types = (*[ctypes.c_void_p] * count, *[ctypes.c_int] * len(launch.scalars), *[ctypes.c_void_p] * len(op.outputs))
+    cuda("cuLaunchKernel", function, *launch.grid, kernel.threads, 1, 1, kernel.shared, stream, (values, types), 0)
+
+
+@functools.cache
+def _function(ptx: str, name: str, context: int) -> Any:
+    """A module belongs to the context that loaded it."""
+    return cuda("cuModuleGetFunction", cuda("cuModuleLoadData", ptx.encode() + b"\0"), name.encode())
