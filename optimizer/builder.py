@@ -12,8 +12,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import onnx
-
+from trtfuse.light_model import LightModel
 from trtfuse.plugins.errors import BuildFailed, Error, Unsupported, one_line
 from trtfuse.plugins.gpu import gpu_arch
 from trtfuse.profiles import Profile
@@ -24,6 +23,10 @@ RTX_GPUS = (75, 80, 86, 89, 120, 121)
 CHILD = [sys.executable, "-P", "-m", "trtfuse.builder_process"]
 
 Progress = Callable[[str, int, int], None]  # what is being done, steps done, steps in all (0 if unknown)
+
+
+def silent(what: str, done: int, total: int) -> None:
+    """The Progress that shows nothing."""
 
 
 @dataclass(frozen=True)
@@ -70,12 +73,12 @@ def parse_bytes(size: str | int | None) -> int | None:
 
 
 def run_builder(
-    model: onnx.ModelProto, job: Job, engine: Path, timing_cache: bytes | None, progress: Progress
+    model: LightModel, job: Job, engine: Path, timing_cache: bytes | None, progress: Progress
 ) -> tuple[dict[str, Any], bytes | None]:
     """Writes `engine`. Gives what the builder says about it, and the updated timing cache if there is one."""
     with tempfile.TemporaryDirectory(prefix="trtfuse-") as name:
         folder = Path(name)
-        (folder / "model.onnx").write_bytes(model.SerializeToString())
+        model.save(folder / "model.onnx")
         (folder / "job.json").write_text(json.dumps(asdict(job)))
         if timing_cache is not None:
             (folder / "timing.cache").write_bytes(timing_cache)

@@ -3,48 +3,23 @@
 import graphlib
 from collections.abc import Sequence
 
-import numpy as np
 import onnx
 import onnx.inliner
 import onnx.version_converter
-from onnx import helper, numpy_helper
+import onnx_graphsurgeon as gs
+from onnx import helper
 
-from trtfuse.passes.convert import all_nodes, captured
+from trtfuse.light_model import LightModel
+from trtfuse.passes.convert import all_nodes, captured, from_proto
 from trtfuse.plugins.errors import Error, Unsupported, one_line
 from trtfuse.plugins.op import DOMAIN, OPSET
 
-_LARGE = 1024  # elements; no tensor that ONNX's tools must read to infer a shape has more
+
+def import_graph(model: LightModel) -> gs.Graph:
+    return from_proto(_to_dialect(model.weights_as_inputs()).graph, model.weights)
 
 
-def split_weights(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
-    """A copy in which the large initializers are inputs, and their values. ONNX's tools copy a model at each call."""
-    light = onnx.ModelProto(
-        ir_version=max(4, model.ir_version), opset_import=model.opset_import, functions=model.functions
-    )
-    source, graph, weights = model.graph, light.graph, {}
-    if source.sparse_initializer:
-        raise Unsupported("the model has sparse initializers; store them dense")
-    stored = {tensor.name for tensor in source.initializer}
-    graph.name = source.name or "model"
-    graph.input.extend(info for info in source.input if info.name not in stored)
-    graph.node.extend(source.node)
-    graph.output.extend(source.output)
-    graph.value_info.extend(source.value_info)
-    for tensor in source.initializer:
-        try:
-            value = numpy_helper.to_array(tensor)
-        except (ValueError, TypeError, KeyError) as error:
-            raise Error(f"the export is at fault: initializer {tensor.name!r} is damaged ({one_line(error)})") from None
-        if value.size > _LARGE:
-            weights[tensor.name] = value
-            graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
-        else:
-            graph.initializer.append(tensor)
-    return light, weights
-
-
-def to_dialect(light: onnx.ModelProto) -> onnx.ModelProto:
-    """Takes the model of `split_weights`, and may change it."""
+def _to_dialect(light: onnx.ModelProto) -> onnx.ModelProto:
     _name_nodes(light.graph.node)
     sort_nodes(light.graph)
     foreign = [function for function in light.functions if function.domain != DOMAIN]

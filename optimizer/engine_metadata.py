@@ -2,68 +2,78 @@
 
 import hashlib
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import onnx
-from onnx import helper
-
-from trtfuse.builder import Job
+from trtfuse.builder import FLAVOURS, Job
 from trtfuse.export import version
 from trtfuse.files import PathLike
+from trtfuse.metadata import Metadata
 from trtfuse.plugins.errors import Error
-from trtfuse.report import Report
+from trtfuse.profiles import Profile
 
-FORMAT = 1
-_NEEDED = ("tensorrt", "precision", "varlen", "plugins", "inputs", "outputs", "profiles", "sha256")
+
+@dataclass(frozen=True)
+class EngineMetadata:
+    model: Metadata
+    flavour: str  # the module that built it
+    version: str
+    gpus: list[str]
+    plugins: dict[str, str]  # "aot" or "jit", by op type
+    profiles: list[Profile]
+    size: int
+    sha256: str
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model.to_dict() | {
+            "trtfuse": version(),
+            "tensorrt": {"flavour": self.flavour, "version": self.version},
+            "gpus": self.gpus,
+            "plugins": self.plugins,
+            "profiles": self.profiles,
+            "bytes": self.size,
+            "sha256": self.sha256,
+        }
 
 
 def metadata_path(engine: PathLike) -> Path:
     return Path(f"{engine}.json")
 
 
-def describe_tensors(infos: list[onnx.ValueInfoProto]) -> list[dict[str, Any]]:
-    """A shape has a name, or None, for each dynamic axis."""
-    return [
-        {
-            "name": info.name,
-            "dtype": helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type or onnx.TensorProto.FLOAT).name,
-            "shape": [d.dim_value if d.dim_value > 0 else d.dim_param or None for d in info.type.tensor_type.shape.dim],
-        }
-        for info in infos
-    ]
+def describe_engine(engine: Path, model: Metadata, job: Job, built: dict[str, Any], jit: bool) -> EngineMetadata:
+    plugins = dict.fromkeys(job.plugins, "jit" if jit else "aot")
+    return EngineMetadata(model, job.flavour, built["version"], built["gpus"], plugins, job.profiles, *_measure(engine))
 
 
-def describe_engine(
-    engine: Path, model: onnx.ModelProto, report: Report, job: Job, built: dict[str, Any], jit: bool
-) -> dict[str, Any]:
-    with open(engine, "rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return {
-        "format": FORMAT,
-        "trtfuse": version(),
-        "tensorrt": {"flavour": job.flavour, "version": built["version"]},
-        "gpus": built["gpus"],
-        "precision": report.precision,
-        "varlen": report.varlen,
-        "target": report.target,
-        "plugins": {op_type: "jit" if jit else "aot" for op_type in job.plugins},
-        "inputs": describe_tensors(list(model.graph.input)),
-        "outputs": describe_tensors(list(model.graph.output)),
-        "profiles": job.profiles,
-        "bytes": engine.stat().st_size,
-        "sha256": digest,
-    }
-
-
-def read_engine_metadata(engine: PathLike) -> dict[str, Any]:
+def read_engine_metadata(engine: PathLike) -> EngineMetadata:
+    """Also holds the engine to it, since TensorRT may crash on a damaged one."""
     path = metadata_path(engine)
     try:
-        metadata = json.loads(path.read_bytes())
-        if metadata["format"] > FORMAT:
-            raise Error(f"{path} is in format {metadata['format']}, and this trtfuse reads {FORMAT}; upgrade it")
-        return metadata | {key: metadata[key] for key in _NEEDED}
+        fields = json.loads(path.read_bytes())
+        built = fields["tensorrt"]["flavour"], fields["tensorrt"]["version"], fields["gpus"], fields["plugins"]
+        found = EngineMetadata(
+            Metadata.from_dict(fields, path), *built, fields["profiles"], fields["bytes"], fields["sha256"]
+        )
+        if found.flavour not in FLAVOURS:
+            raise ValueError
     except OSError as error:
         raise Error(f"cannot read {path}, which `trtfuse build` writes beside the engine: {error.strerror}") from None
     except (ValueError, KeyError, TypeError):
         raise Error(f"{path} is not an engine's metadata; build the engine again") from None
+    size, digest = _measure(Path(engine))
+    if size != found.size:
+        fault = "is truncated" if size < found.size else "is not the engine that was built"
+        raise Error(
+            f"{engine} {fault}: it has {size} bytes, and {path.name} records {found.size}; copy or build it again"
+        )
+    if digest != found.sha256:
+        raise Error(
+            f"{engine} has SHA-256 {digest[:12]}, and {path.name} records {found.sha256[:12]}; copy or build it again"
+        )
+    return found
+
+
+def _measure(engine: Path) -> tuple[int, str]:
+    with open(engine, "rb") as file:
+        return engine.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest()

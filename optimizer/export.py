@@ -1,14 +1,20 @@
 """Write a graph out as a model that stands alone: with its fused ops' functions and its source's metadata."""
 
+import contextlib
 from importlib import metadata as packages
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 from onnx import helper
 
+from trtfuse.light_model import LightModel
 from trtfuse.metadata import KEY
 from trtfuse.passes.convert import all_nodes, to_proto
+from trtfuse.passes.declined import Declined
+from trtfuse.passes.flow import ancestors
 from trtfuse.passes.graph import Graph
+from trtfuse.passes.packing import CU_SEQLENS
 from trtfuse.passes.tokens import Tokens
 from trtfuse.plugins.catalog import OPS
 from trtfuse.plugins.op import DOMAIN, DOMAIN_VERSION, OPSET
@@ -23,14 +29,39 @@ def version() -> str:
         return "unknown"
 
 
-def export(graph: Graph, source: onnx.ModelProto, token_outputs: dict[str, Tokens]) -> onnx.ModelProto:
+def export(graph: Graph, source: LightModel, token_outputs: dict[str, Tokens]) -> LightModel:
+    outputs = source.proto.graph.output
+    model = _export(graph, source, [info.name for info in outputs], graph.outputs)
+    for info, tensor in zip(outputs, graph.outputs):
+        is_packed_now = graph.packing and CU_SEQLENS not in {given.name for given in source.inputs}
+        if is_packed_now and (tokens := token_outputs.get(info.name)):
+            info = _info(info.name, tokens.dtype, ["tokens", *tokens.rest])
+        elif graph.probes and (is_packed_now or not info.type.tensor_type.HasField("shape")):
+            with contextlib.suppress(Declined):
+                shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*graph.shapes(tensor))]
+                info = _info(info.name, graph.dtype(tensor), shape)
+        model.proto.graph.output.append(info)
+    return model
+
+
+def export_taps(graph: Graph, source: LightModel, taps: dict[str, gs.Tensor]) -> LightModel:
+    """With these tensors for its outputs."""
+    model = _export(graph, source, list(taps), list(taps.values()))
+    model.proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in taps)
+    return model
+
+
+def _export(graph: Graph, origin: LightModel, names: list[str], outputs: list[gs.Tensor]) -> LightModel:
+    source = origin.proto
     model = onnx.ModelProto(ir_version=_IR_VERSION, producer_name="trtfuse", producer_version=version())
     for field in ("doc_string", "domain", "model_version"):
         if source.HasField(field):
             setattr(model, field, getattr(source, field))
     model.metadata_props.extend(entry for entry in source.metadata_props if entry.key != KEY)
     model.graph.name = source.graph.name or "model"
-    to_proto(graph.surgeon(), [info.name for info in source.graph.output], into=model.graph)
+    if source.graph.doc_string:
+        model.graph.doc_string = source.graph.doc_string
+    weights = to_proto(gs.Graph(ancestors(outputs), graph.inputs, outputs), names, into=model.graph)
 
     declared = {info.name: info for info in source.graph.input}
     for tensor in graph.inputs:
@@ -38,20 +69,13 @@ def export(graph: Graph, source: onnx.ModelProto, token_outputs: dict[str, Token
             model.graph.input.append(_info(tensor.name, tensor.dtype, [dim or None for dim in tensor.shape]))
         else:
             model.graph.input.append(declared[tensor.name])
-    for info, tensor in zip(source.graph.output, graph.outputs):
-        if graph.packing and (tokens := token_outputs.get(info.name)):
-            info = _info(info.name, tokens.dtype, ["tokens", *tokens.rest])
-        elif graph.packing or (info.type.HasField("tensor_type") and not info.type.tensor_type.HasField("shape")):
-            shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*graph.shapes(tensor))]
-            info = _info(info.name, graph.dtype(tensor), shape)
-        model.graph.output.append(info)
 
     used = dict.fromkeys((node.domain, node.op_type) for node in all_nodes(model.graph.node) if node.domain)
     model.functions.extend(OPS[op_type].function() for domain, op_type in used if domain == DOMAIN)
     versions = {entry.domain: entry.version for entry in source.opset_import} | {"": OPSET, DOMAIN: DOMAIN_VERSION}
     for domain in dict.fromkeys(["", *(domain for domain, _ in used)]):
         model.opset_import.add(domain=domain, version=versions.get(domain, 1))
-    return model
+    return LightModel(model, weights, origin.files)
 
 
 def _info(name: str, dtype: np.dtype, shape: list[int | str | None]) -> onnx.ValueInfoProto:

@@ -1,10 +1,13 @@
 """What a fused ONNX file says about itself, under the key `trtfuse` of its metadata."""
 
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import onnx
 
+from trtfuse.interface import Interface
 from trtfuse.plugins.errors import Error
 
 KEY = "trtfuse"
@@ -16,23 +19,29 @@ class Metadata:
     precision: str
     varlen: str
     target: str
-    longest: int | None  # the longest sequence that the fusions were probed at
+    interface: Interface
+
+    def to_dict(self) -> dict[str, Any]:
+        settings = {"precision": self.precision, "varlen": self.varlen, "target": self.target}
+        return {"format": FORMAT, **settings, **self.interface.to_dict()}
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any], where: object) -> "Metadata":
+        """Raises KeyError, TypeError or ValueError if they are damaged."""
+        if fields["format"] > FORMAT:
+            raise Error(
+                f"{where} is in trtfuse's format {fields['format']}, and this version reads {FORMAT}; upgrade it"
+            )
+        return cls(fields["precision"], fields["varlen"], fields["target"], Interface.from_dict(fields))
 
     def write(self, model: onnx.ModelProto) -> None:
-        model.metadata_props.add(key=KEY, value=json.dumps({"format": FORMAT, **asdict(self)}))
+        model.metadata_props.add(key=KEY, value=json.dumps(self.to_dict()))
 
 
 def read_metadata(model: onnx.ModelProto) -> Metadata | None:
     """None for a model that trtfuse did not write."""
     text = next((entry.value for entry in model.metadata_props if entry.key == KEY), None)
-    if text is None:
-        return None
     try:
-        fields = json.loads(text)
-        if fields["format"] > FORMAT:
-            raise Error(
-                f"the model is in trtfuse's format {fields['format']}, and this version reads {FORMAT}; upgrade"
-            )
-        return Metadata(fields["precision"], fields["varlen"], fields["target"], fields["longest"])
+        return None if text is None else Metadata.from_dict(json.loads(text), "the model")
     except (ValueError, KeyError, TypeError):
         raise Error(f"the model's {KEY!r} metadata is damaged; optimize its source again") from None

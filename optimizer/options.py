@@ -1,19 +1,27 @@
 """What a user may ask for, checked once."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
+from trtfuse.files import PathLike
 from trtfuse.plugins.errors import Error
 
 Precision = Literal["fp32", "fp16", "bf16"]
 Varlen = Literal["off", "inside", "packed"]
 Target = Literal["plugin", "native"]
 Runtime = Literal["onnxruntime", "kernels", "tensorrt"]
+UserPass = Callable[[Any], object]  # of a gs.Graph
 
 
 def require_choice(name: str, value: object, choices: object) -> None:
     if value not in get_args(choices):
         raise Error(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}")
+
+
+def several(given: Any) -> tuple[Any, ...]:
+    """One name, pattern or pass stands for a list of it."""
+    return (given,) if isinstance(given, str) or callable(given) else tuple(given or ())
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,12 @@ class Options:
     target: str = "plugin"
     longest: int = 0  # the longest sequence that the user wants to run, if they said
     jit: bool = False
+    samples: PathLike | None = None
+    keep_fp32: tuple[str, ...] = ()
+    skip: tuple[str, ...] = ()
+    before: tuple[UserPass, ...] = ()
+    after: tuple[UserPass, ...] = ()
+    dump: PathLike | None = None
 
     def __post_init__(self) -> None:
         if self.precision is not None:

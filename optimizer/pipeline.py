@@ -1,28 +1,37 @@
 """The pass manager: a plain list of named passes, a record of what each did, and a dump after each on request."""
 
+import fnmatch
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
-import onnx
+import onnx_graphsurgeon as gs
 
-from trtfuse.dialect import split_weights, to_dialect
-from trtfuse.export import export
-from trtfuse.files import PathLike, write_bytes
+from trtfuse.describe import packed_interface, padded_interface, padded_signature
+from trtfuse.dialect import import_graph
+from trtfuse.export import export, export_taps
+from trtfuse.graph_runner import RunFailed
+from trtfuse.light_model import LightModel
 from trtfuse.metadata import Metadata, read_metadata
-from trtfuse.options import Options
+from trtfuse.options import Options, UserPass
+from trtfuse.passes.activations import canonical_activations
 from trtfuse.passes.attention import fuse_attention
-from trtfuse.passes.convert import from_proto
+from trtfuse.passes.broadcasts import delay_broadcasts
+from trtfuse.passes.contrib import expand_contrib
 from trtfuse.passes.embed_norm import fuse_embed_norm
 from trtfuse.passes.expand import expand_products
 from trtfuse.passes.fully_connected import fuse_fully_connected
-from trtfuse.passes.graph import Graph
+from trtfuse.passes.gated import fuse_gated
+from trtfuse.passes.graph import Graph, origin
 from trtfuse.passes.layouts import collapse_layouts
 from trtfuse.passes.lower import lower
 from trtfuse.passes.merge_qkv import merge_qkv
 from trtfuse.passes.norms import canonical_norms
+from trtfuse.passes.padding_reach import free_axes
+from trtfuse.passes.picks import pick_early
 from trtfuse.passes.precision import set_precision
-from trtfuse.passes.probing import DEFAULT_LONGEST, set_up_probes
+from trtfuse.passes.probing import DEFAULT_LONGEST, probe_as, set_up_probes
 from trtfuse.passes.shape_reads import resolve_shape_reads
 from trtfuse.passes.signature import SEQ
 from trtfuse.passes.simplify import simplify
@@ -33,7 +42,11 @@ from trtfuse.passes.unpad import obstacle, remove_padding
 from trtfuse.passes.widen import precision_of, widen
 from trtfuse.plugins.catalog import FAMILIES, fused_op
 from trtfuse.plugins.errors import Error, Unsupported
-from trtfuse.report import PassRecord, Report
+from trtfuse.ranges import too_large
+from trtfuse.report import KeptWide, PassRecord, Report
+from trtfuse.samples import Feed, read_samples
+from trtfuse.trials import generated, sampled
+from trtfuse.user_passes import run_user_pass
 
 Step = Callable[[Graph], None]
 
@@ -48,10 +61,14 @@ FUSION: list[tuple[str, Step]] = [
     ("collapse-layouts", collapse_layouts),
     ("fully-connected", fuse_fully_connected),
     ("collapse-layouts", collapse_layouts),
+    ("activations", canonical_activations),
+    ("gated", fuse_gated),
     ("merge-qkv", merge_qkv),
     ("embed-norm", fuse_embed_norm),
     ("skip-norm", fuse_skip_norm),
     ("collapse-layouts", collapse_layouts),
+    ("broadcasts", delay_broadcasts),
+    ("pick-early", pick_early),
 ]
 PASS_NAMES = tuple(dict(FUSION))
 
@@ -59,79 +76,156 @@ PASS_NAMES = tuple(dict(FUSION))
 class Pipeline:
     """One model on its way through the passes. `fuse` comes first, and leaves all that is known about the source."""
 
-    def __init__(
-        self, source: onnx.ModelProto, options: Options, skip: Collection[str] = (), dump: PathLike | None = None
-    ):
-        if unknown := [name for name in skip if name not in PASS_NAMES]:
+    def __init__(self, source: LightModel, options: Options) -> None:
+        if unknown := [name for name in options.skip if name not in PASS_NAMES]:
             raise Error(f"there is no pass {unknown[0]!r} to skip; the passes are {', '.join(PASS_NAMES)}")
-        self.earlier = read_metadata(source)
-        if self.earlier and self.earlier.varlen != "off":
-            raise Unsupported(
-                f"trtfuse has removed this model's padding already ({self.earlier.varlen}); give its source"
-            )
-        self.source, self.options, self._skip, self._dump = source, options, skip, dump
-        light, weights = split_weights(source)
-        surgeon = from_proto(to_dialect(light).graph, weights)
+        self.source, self.options, self.earlier = source, options, read_metadata(source.proto)
+        self.source_varlen = self.earlier.varlen if self.earlier else "off"
+        self.varlen = self.source_varlen if options.varlen == "off" else options.varlen
+        if self.source_varlen not in ("off", self.varlen):
+            raise Unsupported(f"this model has varlen {self.source_varlen} already; give its source")
+        surgeon = import_graph(source)
         self._output_types = [tensor.dtype for tensor in surgeon.outputs]
         self.graph = Graph(surgeon)
         self.records: list[PassRecord] = []
         self.token_outputs: dict[str, Tokens] = {}
+        self.kept_wide: list[KeptWide] = []
+        self.ranges_from: str | None = None
+        self.shortest = 1
 
     def fuse(self) -> None:
-        graph = self.graph
+        self._run_users(self.options.before)
         self._run("simplify", simplify)
-        self.source_precision = precision_of(graph)
+        self.source_precision = self.earlier.precision if self.earlier else precision_of(self.graph)
+        self._run("expand-contrib", expand_contrib)
         self._run("widen", lambda graph: widen(graph, self._output_types))
-        longest = max(DEFAULT_LONGEST, self.options.longest)
-        if self.earlier and self.earlier.longest:  # its fusions hold only as far as they were probed
-            longest = self.earlier.longest
-        set_up_probes(graph, longest)
+        if self.earlier and self.source_varlen != "off":  # its padding is gone, so it is as fused as it gets
+            self.interface = self.earlier.interface
+            probe_as(self.graph, padded_signature(self.interface), self.interface.packing)
+        else:
+            self._fuse_padded()
+        families = Counter(op.family for node in self.graph.nodes() if (op := fused_op(node.domain, node.op)))
+        self.counts = {family: families[family] for family in FAMILIES}
+        self.varlen_applies = self.source_varlen != "off" or obstacle(self.graph) is None
+        path = self.options.samples
+        self.samples: list[Feed] = [] if path is None else read_samples(path, self.graph.signature)
+
+    def _fuse_padded(self) -> None:
+        graph, known = self.graph, self.earlier and self.earlier.interface
+        # Earlier fusions hold only as far as they were probed.
+        set_up_probes(graph, (known and known.longest) or max(DEFAULT_LONGEST, self.options.longest))
+        graph.signature.paddings += known.paddings if known else []
         self.shortest = axis_sizes(graph, SEQ)[0] if SEQ in graph.signature.axes else 1
         for name, step in FUSION:
-            if name not in self._skip:
+            if name not in self.options.skip:
                 self._run(name, step)
-        families = Counter(op.family for node in graph.nodes() if (op := fused_op(node.domain, node.op)))
-        self.counts = {family: families[family] for family in FAMILIES}
-        self.varlen_applies = obstacle(graph) is None
-        found = {info.name: tokens_of(graph, tensor) for info, tensor in zip(self.source.graph.output, graph.outputs)}
+        self._run_users(self.options.after)
+        graph, outputs = self.graph, self.source.proto.graph.output
+        found = {info.name: tokens_of(graph, tensor) for info, tensor in zip(outputs, graph.outputs)}
         self.token_outputs = {name: tokens for name, tokens in found.items() if tokens}
+        self.interface = padded_interface(graph, outputs)
 
-    def finish(self) -> onnx.ModelProto:
+    def find_free_axes(self) -> None:
+        """It runs the whole graph, and only a runtime that splits or pads batches needs the answer."""
+        if self.source_varlen == "off" and self.varlen != "packed":
+            self.interface = replace(self.interface, free_axes=free_axes(self.graph))
+
+    def finish(self) -> LightModel:
         graph, options = self.graph, self.options
         self.precision = options.precision or self.source_precision
-        if options.varlen != "off":
-            self._run("remove-padding", lambda graph: remove_padding(graph, packed_inputs=options.varlen == "packed"))
+        if self.varlen != self.source_varlen:
+            self._run("remove-padding", lambda graph: remove_padding(graph, packed_inputs=self.varlen == "packed"))
+            if graph.packing:
+                self.interface = packed_interface(self.interface, graph.packing, self.token_outputs)
         if self.precision != "fp32":
-            self._run("precision", lambda graph: set_precision(graph, self.precision))
+            self._run("precision", self._set_precision)
+        elif options.keep_fp32:
+            raise Error("keep-fp32 applies only with precision fp16 or bf16")
+        self.casts = _count_casts(graph)
         if options.target == "native":
             self._run("lower", lower)
         for node in graph.nodes():
             if fused_op(node.domain, node.op) and "aot" in node.attrs:
                 node.attrs["aot"] = int(not options.jit)
+        self.metadata = Metadata(self.precision, self.varlen, options.target, self.interface)
         model = export(graph, self.source, self.token_outputs)
-        Metadata(self.precision, options.varlen, options.target, graph.signature.longest).write(model)
+        self.metadata.write(model.proto)
         return model
 
-    def report(self, model: onnx.ModelProto) -> Report:
+    def with_taps(self, taps: dict[str, gs.Tensor]) -> LightModel:
+        return export_taps(self.graph, self.source, taps)
+
+    def report(self, model: LightModel) -> Report:
         return Report(
             counts=self.counts,
             missed=list(dict.fromkeys(self.graph.missed)),
-            nodes_before=len(self.source.graph.node),
-            nodes_after=len(model.graph.node),
+            nodes_before=len(self.source.proto.graph.node),
+            nodes_after=len(model.proto.graph.node),
             precision=self.precision,
-            varlen=self.options.varlen,
+            varlen=self.varlen,
             target=self.options.target,
             longest=self.graph.signature.longest,
             varlen_applies=self.varlen_applies,
+            casts=self.casts,
+            kept_fp32=self.kept_wide,
+            ranges_from=self.ranges_from,
             passes=self.records,
         )
+
+    def _set_precision(self, graph: Graph) -> None:
+        kept = [node for pattern in self.options.keep_fp32 for node in _matching(graph, pattern)]
+        large = self._measure() if self.precision == "fp16" else []  # bf16 has fp32's range
+        self.kept_wide = [KeptWide(_name(graph, t), peak) for t, peak in large if graph.is_activation(t)]
+        self.kept_wide += [KeptWide(_name(graph, node.outputs[0]), None) for node in kept]
+        set_precision(graph, self.precision, {id(tensor) for tensor, _ in large}, set(map(id, kept)))
+
+    def _measure(self) -> list[tuple[gs.Tensor, float]]:
+        signature, packing = self.graph.signature, self.graph.packing
+        trials = [*generated(signature, self.shortest, signature.longest, bool(packing))]
+        trials = [trial for trial in trials if not trial.optional] or trials
+        feeds = [trial.feed for trial in (*trials, *sampled(signature, self.samples, bool(packing)))]
+        try:
+            large = too_large(self.graph, self.with_taps, map(packing.pack, feeds) if packing else feeds)
+        except RunFailed:  # a custom op, for one. The report says that nothing was measured.
+            return []
+        self.ranges_from = "generated inputs" + " and the samples" * bool(self.samples)
+        return large
+
+    def _run_users(self, passes: tuple[UserPass, ...]) -> None:
+        for user_pass in passes:
+            before = len(self.graph.nodes())
+            self.graph = run_user_pass(self.graph, user_pass)
+            self._record(getattr(user_pass, "__name__", "user"), before, 0)
 
     def _run(self, name: str, step: Step) -> None:
         graph = self.graph
         before, missed = len(graph.nodes()), len(graph.missed)
         step(graph)
         graph.tidy()
-        self.records.append(PassRecord(name, before, len(graph.nodes()), len(graph.missed) - missed))
-        if self._dump is not None:
-            model = export(graph, self.source, self.token_outputs)
-            write_bytes(Path(self._dump) / f"{len(self.records):02}-{name}.onnx", model.SerializeToString())
+        self._record(name, before, len(graph.missed) - missed)
+
+    def _record(self, name: str, before: int, declined: int) -> None:
+        self.records.append(PassRecord(name, before, len(self.graph.nodes()), declined))
+        if self.options.dump is not None:
+            path = Path(self.options.dump) / f"{len(self.records):02}-{name.strip('<>')}.onnx"
+            export(self.graph, self.source, self.token_outputs).save(path)
+
+
+def _name(graph: Graph, tensor: gs.Tensor) -> str:
+    return graph.source_name(tensor) or tensor.name
+
+
+def _matching(graph: Graph, pattern: str) -> list[gs.Node]:
+    """The nodes with a name, an op type or an output that is `pattern` or matches it."""
+
+    def matches(node: gs.Node) -> bool:
+        names = (node.op, origin(node.name), *(_name(graph, tensor) for tensor in node.outputs))
+        return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for name in names)
+
+    if found := [node for node in graph.nodes() if graph.is_activation(node.outputs[0]) and matches(node)]:
+        return found
+    raise Error(f"keep-fp32 {pattern!r} matches no node; `trtfuse explain` lists them, and * stands for any text")
+
+
+def _count_casts(graph: Graph) -> int:
+    return sum(graph.is_activation(node.outputs[0]) for node in graph.nodes("Cast"))

@@ -1,11 +1,11 @@
-"""Optimization profiles: from ranges of batch, sequence and tokens to each input's shapes."""
+"""Optimization profiles: from ranges of batch, sequence and tokens, or trtexec's shapes, to each input's shapes."""
 
 import operator
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from trtfuse.passes.packing import CU_SEQLENS, MAX_SEQLEN, Packing
-from trtfuse.passes.signature import BATCH, SEQ, Axis, Signature
+from trtfuse.interface import TOKENS, Interface, size_at
+from trtfuse.passes.signature import BATCH, SEQ, Signature
 from trtfuse.plugins.errors import Error
 
 # "1:8:32" or (1, 8, 32), or a list of either for several profiles.
@@ -13,6 +13,7 @@ Ranges = str | Sequence[int] | Sequence[str | Sequence[int]] | None
 Profile = dict[str, list[list[int]]]  # by input: the least, the usual and the largest shape
 
 _MAX_SIZE = 2**31 - 2
+_FLAGS = ("minShapes", "optShapes", "maxShapes")
 
 
 class Range(NamedTuple):
@@ -28,9 +29,9 @@ def parse_ranges(name: str, given: Ranges) -> list[Range]:
     return [_parse(name, item) for item in (given if several else [given])]
 
 
-def _parse(name: str, given: object) -> Range:
+def _parse(name: str, given: Any) -> Range:
     try:
-        found = Range(*(map(int, given.split(":")) if isinstance(given, str) else map(operator.index, given)))  # type: ignore[call-overload]
+        found = Range(*(map(int, given.split(":")) if isinstance(given, str) else map(operator.index, given)))
     except (TypeError, ValueError):
         raise Error(f"{name} must be MIN:OPT:MAX, such as 1:8:32, not {given!r}") from None
     if not 1 <= found.least <= found.usual <= found.most <= _MAX_SIZE:
@@ -38,49 +39,102 @@ def _parse(name: str, given: object) -> Range:
     return found
 
 
+def _parse_shapes(flag: str, given: Any) -> dict[str, list[int]]:
+    try:
+        if isinstance(given, str):
+            pairs = [item.strip().rsplit(":", 1) for item in given.split(",")]
+            return {name.strip("'\""): [int(size) for size in shape.split("x")] for name, shape in pairs}
+        return {name: [*map(operator.index, shape)] for name, shape in (given or {}).items()}
+    except (TypeError, ValueError, AttributeError):
+        raise Error(f"{flag} must look like input_ids:1x8,attention_mask:1x8, not {given!r}") from None
+
+
 class Sizes:
     """The ranges that a user gave."""
 
-    def __init__(self, batch: Ranges, seq: Ranges, tokens: Ranges, varlen: str) -> None:
-        self.batch, self.seq = parse_ranges("batch", batch), parse_ranges("seq", seq)
-        self.tokens = parse_ranges("tokens", tokens)
-        self.longest = max((found.most for found in self.seq), default=0)
-        self._count = max(1, len(self.batch), len(self.seq), len(self.tokens))
-        if self.tokens and varlen != "packed":
+    def __init__(self, batch: Ranges, seq: Ranges, tokens: Ranges, varlen: str, shapes: Sequence[Any] = ()) -> None:
+        self.ranges = {
+            name: parse_ranges(name, given) for name, given in (("batch", batch), ("seq", seq), (TOKENS, tokens))
+        }
+        least, usual, most = [_parse_shapes(flag, given) for flag, given in zip(_FLAGS, shapes)] or [{}] * 3
+        if set(least) != set(most) or not set(least) <= set(usual):
+            raise Error("give each input in all of minShapes, optShapes and maxShapes, or in optShapes alone")
+        self.shapes = {name: [least.get(name, shape), shape, most.get(name, shape)] for name, shape in usual.items()}
+        lengths = [found.most for found in self.ranges["seq"]]
+        lengths += [size for name, shapes in self.shapes.items() for size in shapes[2][name != "max_seqlen" : 2]]
+        self.longest = max(lengths, default=0)
+        self._count = max(1, *map(len, self.ranges.values()))
+        if self.ranges[TOKENS] and varlen == "inside":
             raise Error("tokens applies only with varlen packed")
-        if any(1 < len(ranges) < self._count for ranges in (self.batch, self.seq, self.tokens)):
+        if any(1 < len(ranges) < self._count for ranges in self.ranges.values()):
             raise Error(f"give batch, seq and tokens once for all profiles, or {self._count} times for one each")
 
     def check(self, signature: Signature) -> None:
-        for axis, ranges in ((BATCH, self.batch), (SEQ, self.seq)):
-            if ranges and axis not in signature.axes:
+        for axis in (BATCH, SEQ):
+            if self.ranges[axis.kind] and axis not in signature.axes:
                 raise Error(
                     f"the model's inputs have no dynamic {axis.kind} axis; leave {axis.kind} out, or export it dynamic"
                 )
-        if signature.longest and self.longest > signature.longest:
-            raise Error(f"seq goes up to {self.longest}, but the model takes at most {signature.longest} positions")
+        _require_length(max((found.most for found in self.ranges["seq"]), default=0), signature.longest)
 
-    def profiles(self, signature: Signature, packing: Packing | None) -> list[Profile]:
-        cap = signature.longest or 512
-        batches, seqs = self.batch or [Range(1, 8, 32)], self.seq or [Range(1, min(128, cap), min(512, cap))]
+    def profiles(self, interface: Interface) -> list[Profile]:
+        """An axis takes its range from the shapes of any input that has it, else from its own option, else a default."""
+        if self.ranges[TOKENS] and not interface.packing:
+            raise Error("tokens applies only with varlen packed")
+        cap, named = interface.longest or 512, self._named_axes(interface)
+        defaults = {"batch": Range(1, 8, 32), "seq": Range(1, min(128, cap), min(512, cap))}
         profiles = []
         for index in range(self._count):
-            batch, seq = batches[index % len(batches)], seqs[index % len(seqs)]
-            tokens = self.tokens[index % len(self.tokens)] if self.tokens else Range(*map(operator.mul, batch, seq))
-            sizes = [{axis: b if axis.kind == "batch" else s for axis in signature.axes} for b, s in zip(batch, seq)]
-            profile = {spec.name: [list(spec.shape(size)) for size in sizes] for spec in signature.inputs}
-            if packing:
-                profile.pop(packing.dropped or "", None)
-                for spec in signature.inputs:
-                    if spec.name in packing.orders:
-                        rest = [dim for dim in spec.dims if not isinstance(dim, Axis)]
-                        profile[spec.name] = [[count, *rest] for count in tokens]
-                profile |= {CU_SEQLENS: [[size + 1] for size in batch], MAX_SEQLEN: [[size] for size in seq]}
-            profiles.append(profile)
+            axes = defaults | {axis: found[index % len(found)] for axis, found in self.ranges.items() if found} | named
+            axes.setdefault(TOKENS, Range(*map(operator.mul, axes["batch"], axes["seq"])))
+            for size in (size for spec in interface.inputs for size in spec.shape or () if isinstance(size, str)):
+                axes.setdefault(size.removesuffix("+1"), axes.get(size.rstrip("+0123456789"), axes["batch"]))
+            points = [{axis: found[i] for axis, found in axes.items()} for i in range(3)]
+            profiles.append({spec.name: [list(spec.shape_at(at) or ()) for at in points] for spec in interface.inputs})
         return profiles
 
+    def _named_axes(self, interface: Interface) -> dict[str, Range]:
+        specs, axes = {spec.name: spec.shape or [] for spec in interface.inputs}, {}
+        for name, shapes in self.shapes.items():
+            if name not in specs:
+                raise Error(f"the shapes name {name!r}, and the engine's inputs are {', '.join(specs)}")
+            if any(len(shape) != len(specs[name]) for shape in shapes):
+                raise Error(f"input {name!r} has shape {specs[name]}, so its shapes need {len(specs[name])} sizes")
+            for size, given in zip(specs[name], zip(*shapes)):
+                if not isinstance(size, str):
+                    if set(given) != {size}:
+                        raise Error(f"input {name!r} has shape {specs[name]}, and {size} is static; give it that size")
+                    continue
+                axis = size.removesuffix("+1")
+                found = _parse(f"the {axis} axis of {name!r}", [value - (axis != size) for value in given])
+                if axes.setdefault(axis, found) != found or self.ranges.get(axis):
+                    raise Error(f"the {axis} axis of {name!r} is given two ranges; the inputs that share it need one")
+                _require_length(found.most * axis.startswith("seq"), interface.longest)
+        return axes
 
-def covers(profile: Profile, shapes: dict[str, tuple[int, ...]]) -> bool:
+
+def _require_length(length: int, longest: int | None) -> None:
+    if longest and length > longest:
+        raise Error(f"seq goes up to {length}, but the model takes at most {longest} positions; lower it")
+
+
+def axis_ranges(profile: Profile, interface: Interface) -> dict[str, Range]:
+    axes = {}
+    for spec in interface.inputs:
+        for size, given in zip(spec.shape or (), zip(*profile[spec.name])):
+            if isinstance(size, str):
+                axis = size.removesuffix("+1")
+                axes[axis] = Range(*(value - size_at(size, {axis: 0}) for value in given))
+    return axes
+
+
+def trial_sizes(profiles: Sequence[Profile], interface: Interface) -> tuple[tuple[int, int], ...]:
+    """A batch size and a length from each profile, for verification."""
+    ranges, one = [axis_ranges(profile, interface) for profile in profiles], Range(1, 1, 1)
+    return tuple((axes.get("batch", one).usual, axes.get("seq", one).usual) for axes in ranges)
+
+
+def covers(profile: Profile, shapes: Mapping[str, tuple[int, ...]]) -> bool:
     return all(
         len(shapes[name]) == len(least) and all(a <= size <= b for a, size, b in zip(least, shapes[name], most))
         for name, (least, _, most) in profile.items()

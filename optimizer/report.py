@@ -1,5 +1,6 @@
 """What a run did and found. `docs/formats.md` describes the JSON form."""
 
+import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -26,6 +27,20 @@ class Verification:
     trials: list[str]
     error: float  # the largest, as a fraction of the source's largest value in that output
     tolerance: float
+    cosine: float  # the lowest of any row
+    min_cosine: float
+
+
+@dataclass(frozen=True)
+class KeptWide:
+    """A tensor that stays in fp32."""
+
+    tensor: str
+    peak: float | None  # the largest value measured, or None if the user asked for it or it is infinite
+
+    def __post_init__(self) -> None:
+        if self.peak is not None and not math.isfinite(self.peak):
+            object.__setattr__(self, "peak", None)
 
 
 @dataclass
@@ -39,6 +54,9 @@ class Report:
     target: str
     longest: int | None
     varlen_applies: bool
+    casts: int = 0  # of activations, in the fused graph
+    kept_fp32: list[KeptWide] = field(default_factory=list)
+    ranges_from: str | None = None  # what the ranges were measured on, if they were
     passes: list[PassRecord] = field(default_factory=list)
     verification: Verification | None = None
     engine: dict[str, Any] | None = None

@@ -20,13 +20,28 @@ _MAX_NODES = 32
 
 
 @functools.cache
-def _curves() -> dict[str, np.ndarray]:
+def _functions() -> dict[str, onnx.FunctionProto]:
     header = f'<domain: "curve", opset_import: ["": {OPSET}]> curve (z) => (out)'
-    functions = {name: onnx.parser.parse_function(f"{header} {{{text}}}") for name, text in ACTIVATIONS.items() if name}
+    return {name: onnx.parser.parse_function(f"{header} {{{text}}}") for name, text in ACTIVATIONS.items() if name}
+
+
+@functools.cache
+def _curves() -> dict[str, np.ndarray]:
     with np.errstate(all="ignore"):
-        return {
-            name: evaluator(function).run(None, {"z": _GRID}, attributes={})[0] for name, function in functions.items()
-        }
+        return {name: evaluator(body).run(None, {"z": _GRID}, attributes={})[0] for name, body in _functions().items()}
+
+
+def canonical_activations(graph: Graph) -> None:
+    """An activation that no projection took  ->  its one spelling."""
+    graph.rewrite([node for node in graph.nodes() if graph.is_activation(node.outputs[0])], _respell)
+
+
+def _respell(graph: Graph, node: gs.Node) -> None:
+    for z in node.outputs:
+        if z.name and (found := activation_after(graph, z)):
+            tensors = {"z": z}
+            graph.inline(_functions()[found[0]].node, tensors)
+            graph.replace(found[1], tensors["out"])
 
 
 def activation_after(graph: Graph, z: gs.Tensor) -> tuple[str, gs.Tensor] | None:

@@ -14,7 +14,8 @@ from trtfuse.passes.declined import Declined
 from trtfuse.passes.flow import is_op, producer
 from trtfuse.passes.graph import Graph, Shapes, require_float
 from trtfuse.passes.layouts import is_layout, transpose
-from trtfuse.passes.masks import HIDDEN, Mask, hidden_padding, mask_tensor, name_mask, paddings, real_at
+from trtfuse.passes.masks import HIDDEN, Mask, hidden_padding, is_exact, mask_tensor, name_mask, paddings, real_at
+from trtfuse.passes.padding_reach import padded_queries_count
 from trtfuse.passes.scores import (
     Step,
     factor,
@@ -34,11 +35,19 @@ _Names = dict[tuple[int, Shapes], tuple[gs.Tensor, Mask | None]]  # layers share
 
 def fuse_attention(graph: Graph) -> None:
     names: _Names = {}
+    graph.rewrite([node for node in graph.nodes("Softmax") if feeds_a_product(graph, node)], _over_last_axis)
     candidates = [node for node in graph.nodes("Softmax") if feeds_a_product(graph, node)]
     graph.rewrite(candidates, lambda graph, softmax: _fuse(graph, softmax, names), family="FusedAttention")
     for node in graph.nodes():
         if isinstance(op := fused_op(node.domain, node.op), FusedAttention) and op.padding == "Masked":
             _record(graph, padding_of(graph, node.inputs[3]))
+
+
+def _over_last_axis(graph: Graph, softmax: gs.Node) -> None:
+    """Scores may be laid out as [keys, queries]."""
+    rank = graph.rank(softmax.inputs[0])
+    if rank > 2 and softmax.attrs.get("axis", -1) % rank == rank - 2:
+        graph.replace(softmax.outputs[0], _swap(graph, graph.add("Softmax", _swap(graph, softmax.inputs[0]), axis=-1)))
 
 
 def padding_of(graph: Graph, mask: gs.Tensor) -> Padding | None:
@@ -77,7 +86,7 @@ def _fuse(graph: Graph, softmax: gs.Node, names: _Names) -> None:
     shapes, head_size = _score_shapes(graph, q, k, v), graph.shapes(q)[0][-1]
     scale = left_scale * right_scale * math.prod(factor(graph, step) for step in steps)
 
-    op, extras, mask = _masking(graph, steps, weights.zeroed, shapes, names)
+    op, extras, mask = _masking(graph, softmax, steps, weights.zeroed, shapes, names)
     attrs = {"heads": shapes[0][1], "head_size": head_size, "scale": scale, "before": mask.before, "after": mask.after}
     qkv = [_by_token(graph, x, shapes) for x in (q, k, v)]
     (context,) = graph.add_fused(op, [*qkv, *extras], **attrs, q_offset=0, k_offset=0, v_offset=0)
@@ -147,7 +156,7 @@ def _four_dimensional(graph: Graph, bias: gs.Tensor, scores: gs.Tensor, shapes: 
 
 
 def _masking(
-    graph: Graph, steps: list[Step], zeroed: list[gs.Tensor], shapes: Shapes, names: _Names
+    graph: Graph, softmax: gs.Node, steps: list[Step], zeroed: list[gs.Tensor], shapes: Shapes, names: _Names
 ) -> tuple[FusedAttention, list[gs.Tensor], Mask]:
     scores = steps[-1].node.outputs[0]
     bias, glue = replay_bias(graph, steps), replay_bias(graph, steps, glue_only=True)
@@ -159,7 +168,7 @@ def _masking(
         return FusedAttention(), [], Mask()
     bias = _four_dimensional(graph, bias, scores, shapes)
     if (id(bias), shapes) not in names:
-        names[id(bias), shapes] = bias, None if graph.is_activation(bias) else name_mask(graph, bias, shapes)
+        names[id(bias), shapes] = bias, _name(graph, softmax, bias, shapes)
     mask = names[id(bias), shapes][1]
     if mask is None:
         if glue is not None:
@@ -169,6 +178,16 @@ def _masking(
     if mask.relative is not None:
         extras.append(graph.constant(mask.relative))
     return FusedAttention("Masked" if mask.padding else "", "" if mask.relative is None else "Relative"), extras, mask
+
+
+def _name(graph: Graph, softmax: gs.Node, bias: gs.Tensor, shapes: Shapes) -> Mask | None:
+    mask = None if graph.is_activation(bias) else name_mask(graph, bias, shapes)
+    if mask and mask.padding and all(s[2] == s[3] for s in shapes) and not is_exact(graph, bias, shapes, mask):
+        try:
+            return None if padded_queries_count(graph, mask.padding, softmax.outputs[0]) else mask
+        except Declined:  # it cannot be run to tell
+            return None
+    return mask
 
 
 def _hides(graph: Graph, bias: gs.Tensor, condition: gs.Tensor) -> bool:

@@ -18,6 +18,11 @@ from trtfuse.plugins.errors import Error
 CAPTURES = "trtfuse.captures"  # the attribute that lists, for those trailing inputs, their names inside the subgraphs
 
 
+def is_weight(dtype: np.dtype, size: int) -> bool:
+    """Whether a tensor is kept out of the proto. None that ONNX's tools read to infer a shape is that large."""
+    return size > 1024 and (dtype.kind in "fiub" or dtype.name == "bfloat16") and not dtype.name.startswith("float8")
+
+
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     for attribute in node.attribute:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
@@ -50,7 +55,7 @@ def from_proto(proto: onnx.GraphProto, weights: Mapping[str, np.ndarray]) -> gs.
     declared = {info.name: info for info in (*proto.value_info, *proto.output)}
     nodes = []
     for node in proto.node:
-        attrs = {attribute.name: _attribute_value(attribute) for attribute in node.attribute}
+        attrs = {attribute.name: attribute_value(attribute) for attribute in node.attribute}
         if captures := captured(node):
             attrs[CAPTURES] = captures
         reads = [tensors[name] if name else gs.Variable.empty() for name in (*node.input, *captures)]
@@ -74,13 +79,16 @@ def node_to_proto(node: gs.Node, inputs: Sequence[str], outputs: Sequence[str]) 
     return proto
 
 
-def to_proto(graph: gs.Graph, output_names: Sequence[str], into: onnx.GraphProto) -> None:
-    """Write the nodes and initializers. Each output takes its name back, and every other tensor gets a unique one."""
+def to_proto(graph: gs.Graph, output_names: Sequence[str], into: onnx.GraphProto) -> dict[str, np.ndarray]:
+    """Write the nodes and initializers, and give the weights, whose data is left out.
+
+    Each output takes its name back, and every other tensor gets a unique one.
+    """
     names = {id(tensor): tensor.name for tensor in graph.inputs}
     taken = {*names.values(), *output_names}
     for tensor, name in zip(graph.outputs, output_names):
         names.setdefault(id(tensor), name)
-    written = set()
+    written, weights = set(), {}
 
     def name_of(tensor: gs.Tensor) -> str:
         if tensor.name and id(tensor) not in names:
@@ -91,7 +99,14 @@ def to_proto(graph: gs.Graph, output_names: Sequence[str], into: onnx.GraphProto
             taken.add(name)
         if isinstance(tensor, gs.Constant) and id(tensor) not in written:
             written.add(id(tensor))
-            _fill(into.initializer.add(name=names[id(tensor)]), tensor.values)
+            name, values = names[id(tensor)], tensor.values
+            if is_weight(values.dtype, values.size):
+                weights[name] = values
+                into.initializer.add(
+                    name=name, data_type=helper.np_dtype_to_tensor_dtype(values.dtype), dims=values.shape
+                )
+            else:
+                into.initializer.append(numpy_helper.from_array(values, name))
         return names.get(id(tensor), "")
 
     for node in graph.nodes:
@@ -99,15 +114,7 @@ def to_proto(graph: gs.Graph, output_names: Sequence[str], into: onnx.GraphProto
     for tensor, name in zip(graph.outputs, output_names):
         if name_of(tensor) != name:
             into.node.append(helper.make_node("Identity", [name_of(tensor)], [name]))
-
-
-def _fill(tensor: onnx.TensorProto, values: np.ndarray) -> None:
-    if values.dtype.kind in "fiub":  # one copy, where from_array makes two
-        tensor.dims.extend(values.shape)
-        tensor.data_type = helper.np_dtype_to_tensor_dtype(values.dtype)
-        tensor.raw_data = values.tobytes()
-    else:
-        tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    return weights
 
 
 def _variable(info: onnx.ValueInfoProto) -> gs.Variable:
@@ -120,7 +127,7 @@ def _variable(info: onnx.ValueInfoProto) -> gs.Variable:
     return gs.Variable(info.name, dtype, dims if declared.HasField("shape") else None)
 
 
-def _attribute_value(attribute: onnx.AttributeProto) -> Any:
+def attribute_value(attribute: onnx.AttributeProto) -> Any:
     value = helper.get_attribute_value(attribute)
     if isinstance(value, bytes) and value.isascii():
         return value.decode()

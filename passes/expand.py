@@ -98,7 +98,9 @@ def _attention(graph: Graph, node: gs.Node) -> None:
     scores = graph.add("Mul", graph.add("MatMul", q, transpose(graph, k, (0, 1, 3, 2))), scale)
     if (mask := given(node, 3)) is not None:
         scores = (
-            graph.add("Where", mask, scores, hidden) if graph.dtype(mask) == bool else graph.add("Add", scores, mask)
+            graph.add("Where", mask, scores, hidden)
+            if graph.dtype(mask).kind == "b"
+            else graph.add("Add", scores, mask)
         )
     if node.attrs.get("is_causal"):
         query, key = (graph.add("Range", 0, graph.add("Squeeze", size_tensor(graph, n)), 1) for n in (queries, keys))

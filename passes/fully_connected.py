@@ -29,6 +29,8 @@ def _decline_quantized(graph: Graph, node: gs.Node) -> None:
 
 
 def _fuse(graph: Graph, matmul: gs.Node) -> None:
+    if any(not graph.is_activation(t) and math.prod(graph.shapes(t)[0][:-2]) > 1 for t in matmul.inputs):
+        return  # a matrix for each head or position: a term of attention's scores, and no projection
     x, weight = matmul.inputs[0], _weight(graph, matmul)
     require_float(graph, x)
     height, width = weight.shape

@@ -1,11 +1,13 @@
 """A GraphSurgeon graph with the few edits that passes need, and the probes that tell them what it computes."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
+from onnx import NodeProto
 
+from trtfuse.passes.convert import attribute_value
 from trtfuse.passes.declined import Declined, Missed
 from trtfuse.passes.evaluate import Operations, operation_key
 from trtfuse.passes.flow import RANDOM, Level, Levels, ancestors, producer, readers
@@ -13,9 +15,6 @@ from trtfuse.passes.packing import Packing
 from trtfuse.passes.probe import Probe, Shape
 from trtfuse.passes.signature import Signature
 from trtfuse.plugins.op import DOMAIN, FusedOp, PluginOp
-
-if TYPE_CHECKING:
-    from trtfuse.passes.rows import Rows
 
 Shapes = tuple[Shape, ...]  # of one tensor, at each probe
 _SMALL = 1 << 16  # folding may grow a constant up to this many elements
@@ -25,12 +24,11 @@ _NEVER_FOLDED = RANDOM | {"QuantizeLinear", "DequantizeLinear"}  # TensorRT read
 class Graph:
     """No dead node outlives the rewrite that killed it, so a tensor's readers are its true readers."""
 
-    def __init__(self, surgeon: gs.Graph) -> None:
+    def __init__(self, surgeon: gs.Graph, origins: Iterable[tuple[gs.Tensor, str | None]] | None = None) -> None:
         self.inputs: list[gs.Variable] = list(surgeon.inputs)
         self.outputs: list[gs.Tensor] = list(surgeon.outputs)
         self.signature = Signature([])
         self.probes: list[Probe] = []  # the small ones first, the longest last
-        self.rows: Rows | None = None  # once padding is removed
         self.packing: Packing | None = None  # once the inputs are packed; the signature stays the source's
         self.levels = Levels([])
         self.operations = Operations()
@@ -41,6 +39,8 @@ class Graph:
         self._fresh: list[gs.Node] = []
         self._names = {node.name for node in surgeon.nodes}
         self._count = 0
+        own = [(tensor, tensor.name) for node in surgeon.nodes for tensor in node.outputs]
+        self._origins = {id(pair[0]): pair for pair in (own if origins is None else origins)}
         self._sweep(surgeon.nodes)
 
     def nodes(self, *ops: str) -> list[gs.Node]:
@@ -106,6 +106,17 @@ class Graph:
         """The node's operation on other inputs."""
         return self.add_node(node.op, inputs, {**node.attrs, **attrs}, len(node.outputs), node.domain)
 
+    def inline(self, steps: Iterable[NodeProto], tensors: dict[str, gs.Tensor]) -> None:
+        """Add the nodes of a function's body, less what adds nothing. `tensors` holds its inputs, and gains the rest."""
+        for step in steps:
+            inputs = [tensors[name] for name in step.input]
+            adds_zero = step.op_type == "Add" and isinstance(inputs[1], gs.Constant) and not inputs[1].values.any()
+            if step.op_type == "Identity" or adds_zero:
+                tensors[step.output[0]] = inputs[0]
+            else:
+                attrs = {attribute.name: attribute_value(attribute) for attribute in step.attribute}
+                tensors.update(zip(step.output, self.add_node(step.op_type, inputs, attrs, len(step.output))))
+
     def add_node(
         self, op: str, inputs: Sequence[Any], attrs: Any, outputs: int = 1, domain: str = ""
     ) -> list[gs.Tensor]:
@@ -147,10 +158,19 @@ class Graph:
         self._made[key] = node, list(node.inputs)  # the inputs keep their ids reserved
         return None
 
+    def source_name(self, tensor: gs.Tensor) -> str | None:
+        """The source's tensor that holds the same values, though perhaps padded or in another precision."""
+        return self._origins[id(tensor)][1] if id(tensor) in self._origins else None
+
+    def inherit(self, old: gs.Tensor, new: gs.Tensor) -> None:
+        if (name := self.source_name(old)) and not isinstance(new, gs.Constant):
+            self._origins.setdefault(id(new), (new, name))
+
     def replace(self, old: gs.Tensor, new: gs.Tensor, keep: Iterable[gs.Node] = ()) -> None:
         """Make every reader of `old`, bar `keep`, read `new`."""
         if old is new:
             return
+        self.inherit(old, new)
         kept = set(map(id, keep))
         for node in readers(old):
             if id(node) not in kept:

@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import helper
 
@@ -30,24 +31,28 @@ def _lower(graph: Graph, node: gs.Node) -> None:
 
 
 def _norm(graph: Graph, node: gs.Node, op: NormOp) -> list[gs.Tensor]:
-    """No Casts: TensorRT's normalization layer takes its statistics in fp32 by itself."""
+    """TensorRT's LayerNorm takes its statistics in fp32 by itself. An RMSNorm is cast up, since it squares its input."""
     terms, weights = node.inputs[: -len(op.weights)], node.inputs[-len(op.weights) :]
     if isinstance(op, EmbedNorm):
         terms = [graph.add("Gather", table, ids, axis=0) for ids, table in zip(terms, terms[op.tables :])]
-    total = functools.reduce(lambda a, b: graph.add("Add", a, b), terms)
-    norm = "RMSNormalization" if op.rms else "LayerNormalization"
-    return [graph.add(norm, total, *weights, axis=-1, epsilon=node.attrs["epsilon"]), total]
+    widest = max(map(graph.dtype, terms), key=lambda dtype: dtype.itemsize)
+    total = functools.reduce(lambda a, b: graph.add("Add", a, b), [_as(graph, term, widest) for term in terms])
+    inside = widest if widest == graph.dtype(weights[0]) and not op.rms else np.dtype(np.float32)
+    norm, inputs = (
+        "RMSNormalization" if op.rms else "LayerNormalization",
+        [_as(graph, x, inside) for x in (total, *weights)],
+    )
+    normed = graph.add(norm, *inputs, axis=-1, epsilon=node.attrs["epsilon"])
+    return [_as(graph, new, graph.dtype(old)) for new, old in zip((normed, total), node.outputs)]
+
+
+def _as(graph: Graph, tensor: gs.Tensor, dtype: np.dtype) -> gs.Tensor:
+    return (
+        tensor if graph.dtype(tensor) == dtype else graph.add("Cast", tensor, to=helper.np_dtype_to_tensor_dtype(dtype))
+    )
 
 
 def _inline(graph: Graph, node: gs.Node, op: FusedOp) -> list[gs.Tensor]:
-    """The op's own body, less what adds nothing."""
     tensors = dict(zip(op.inputs, node.inputs))
-    for step in op.function().node:
-        inputs = [tensors[name] for name in step.input]
-        adds_zero = step.op_type == "Add" and isinstance(inputs[1], gs.Constant) and not inputs[1].values.any()
-        if step.op_type == "Identity" or adds_zero:
-            tensors[step.output[0]] = inputs[0]
-        else:
-            attrs = {attribute.name: helper.get_attribute_value(attribute) for attribute in step.attribute}
-            tensors[step.output[0]] = graph.add(step.op_type, *inputs, **attrs)
+    graph.inline(op.function().node, tensors)
     return [tensors[name] for name in op.outputs]

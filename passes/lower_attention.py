@@ -12,6 +12,7 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto, helper
 
 from trtfuse.passes.graph import Graph
+from trtfuse.passes.rows import Rows
 from trtfuse.plugins.attention import LOWEST_BIAS, FusedAttention
 
 _LOWEST_FP16 = -3e4  # leaves room for a score to be added
@@ -20,8 +21,10 @@ _LOWEST_FP16 = -3e4  # leaves room for a score to be added
 def lower_attention(graph: Graph, node: gs.Node, op: FusedAttention) -> gs.Tensor:
     add, attrs, given = graph.add, node.attrs, dict(zip(op.inputs, node.inputs))
     heads, head_size, dtype = attrs["heads"], attrs["head_size"], graph.dtype(given["q"])
-    rows = graph.rows if op.padding == "Packed" else None
-    padded = {x: rows.pad(graph, given[x]) if rows else given[x] for x in "qkv"}
+    rows = None
+    if op.padding == "Packed":  # the first input tells how many tokens there are, so all layers share the indices
+        rows = Rows(graph, given["cu_seqlens"], given["max_seqlen"], _per_token(graph, given["q"]))
+    padded = {x: rows.pad(given[x]) if rows else given[x] for x in "qkv"}
     real = rows.real if rows else add("Cast", given["mask"], to=TensorProto.BOOL) if op.padding else None
 
     def by_head(x: str) -> gs.Tensor:
@@ -52,9 +55,11 @@ def lower_attention(graph: Graph, node: gs.Node, op: FusedAttention) -> gs.Tenso
         context = add("Attention", q, k, v, *masks, scale=attrs["scale"])
         context = add("Slice", context, [0], [head_size], [-1]) if spare else context
     context = add("Transpose", context, perm=[0, 2, 1, 3])
-    return (
-        rows.pack(graph, context, (heads * head_size,)) if rows else add("Reshape", context, [0, 0, heads * head_size])
-    )
+    return rows.pack(context, (heads * head_size,)) if rows else add("Reshape", context, [0, 0, heads * head_size])
+
+
+def _per_token(graph: Graph, q: gs.Tensor) -> gs.Tensor:
+    return next((tensor for tensor in graph.inputs if graph.packing and tensor.name in graph.packing.orders), q)
 
 
 def _mask(

@@ -49,6 +49,12 @@ def name_mask(graph: Graph, bias: gs.Tensor, scores: Shapes) -> Mask | None:
     return None
 
 
+def is_exact(graph: Graph, bias: gs.Tensor, scores: Shapes, mask: Mask) -> bool:
+    """Whether the name holds for padded queries too, under right padding. Exporters disagree on those that see no key."""
+    sample = _sample(graph, graph.probes[0], bias, scores[0], mask.padding)
+    return mask.before < 0 and bool(sample.visible.any(-1).all())
+
+
 def hidden_padding(graph: Graph, bias: gs.Tensor, scores: Shapes) -> Padding | None:
     """The padding that a bias without a name hides, if any."""
     for padding in paddings(graph, scores):
@@ -64,7 +70,7 @@ def paddings(graph: Graph, scores: Shapes) -> Iterator[Padding]:
         pairs = zip(graph.shapes(tensor), scores)
         if all(len(own) > 1 and own[0] == s[0] and max(own[1:]) == np.prod(own[1:]) == s[-1] for own, s in pairs):
             if spec.role == "mask":
-                yield from (Padding(spec.name), Padding(spec.name, inverted=True))
+                yield from (Padding(spec.name), Padding(spec.name, inverted=True), Padding(spec.name, counted=True))
             yield from (Padding(spec.name, mark) for mark in spec.marks)
 
 
@@ -79,8 +85,13 @@ def mask_tensor(graph: Graph, padding: Padding) -> gs.Tensor:
         tensor = graph.add("Flatten", tensor, axis=1)
     if padding.value:
         tensor = graph.add("Sub", tensor, graph.constant(padding.value, graph.dtype(tensor)))
-    real = tensor if graph.dtype(tensor) == bool else graph.add("Cast", tensor, to=TensorProto.BOOL)
-    return graph.add("Cast", graph.add("Not", real) if padding.inverted else real, to=TensorProto.INT32)
+    real = tensor if graph.dtype(tensor).kind == "b" else graph.add("Cast", tensor, to=TensorProto.BOOL)
+    mask = graph.add("Cast", graph.add("Not", real) if padding.inverted else real, to=TensorProto.INT32)
+    if padding.counted:
+        columns = graph.add("Range", 0, graph.add("Squeeze", graph.add("Shape", mask, start=1), [0]), 1)
+        lengths = graph.add("Cast", graph.add("ReduceSum", mask, [1]), to=TensorProto.INT64)
+        mask = graph.add("Cast", graph.add("Less", columns, lengths), to=TensorProto.INT32)
+    return mask
 
 
 def _input(graph: Graph, padding: Padding) -> gs.Tensor:

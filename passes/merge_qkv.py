@@ -12,11 +12,10 @@ import onnx_graphsurgeon as gs
 from trtfuse.passes.flow import producer
 from trtfuse.passes.graph import Graph
 from trtfuse.passes.layouts import SWAP, View, is_run, transpose, views
+from trtfuse.passes.projections import Columns, Merged, side_by_side
 from trtfuse.plugins.attention import FusedAttention
 from trtfuse.plugins.catalog import fused_op
 from trtfuse.plugins.fully_connected import FullyConnected
-
-_Merged = dict[Hashable, tuple[list[gs.Tensor], list[gs.Tensor]]]  # layers that share weights go on sharing them
 
 
 class _Operand(NamedTuple):
@@ -26,12 +25,12 @@ class _Operand(NamedTuple):
 
 
 def merge_qkv(graph: Graph) -> None:
-    merged: _Merged = {}
+    merged: Merged = {}
     nodes = [node for node in graph.nodes() if isinstance(fused_op(node.domain, node.op), FusedAttention)]
     graph.rewrite(nodes, lambda graph, node: _merge(graph, node, merged))
 
 
-def _merge(graph: Graph, attention: gs.Node, merged: _Merged) -> None:
+def _merge(graph: Graph, attention: gs.Node, merged: Merged) -> None:
     width = attention.attrs["heads"] * attention.attrs["head_size"]
     groups: dict[Hashable, dict[int, _Operand]] = {}
     for place, name in enumerate("qkv"):
@@ -46,7 +45,8 @@ def _merge(graph: Graph, attention: gs.Node, merged: _Merged) -> None:
         if all(o.projection is projection and is_run(o.columns) for o in operands):
             tensor, starts = projection.outputs[0], [int(o.columns[0]) for o in operands]
         else:
-            (tensor,) = graph.clone(projection, [projection.inputs[0], *_side_by_side(graph, operands, merged)])
+            parts = [Columns(o.projection, o.columns) for o in operands]
+            (tensor,) = graph.clone(projection, [projection.inputs[0], *side_by_side(graph, parts, merged)])
             starts = [index * width for index in range(len(operands))]
         for place, start in zip(group, starts):
             inputs[place] = transpose(graph, tensor, SWAP) if operands[0].swapped else tensor
@@ -57,21 +57,10 @@ def _merge(graph: Graph, attention: gs.Node, merged: _Merged) -> None:
 def _operand(graph: Graph, tensor: gs.Tensor, offset: int, width: int) -> _Operand | None:
     base, swapped, columns = next(views(graph, tensor), View(tensor))
     node = producer(base)
-    if node is None or not isinstance(fused_op(node.domain, node.op), FullyConnected):
+    if node is None or not isinstance(op := fused_op(node.domain, node.op), FullyConnected) or op.gated:
         return None
     rows = [(shape[1::-1] if swapped else shape[:-1]) for shape in graph.shapes(base)]
     if rows != [shape[:-1] for shape in graph.shapes(tensor)]:
         return None
     columns = np.arange(graph.shapes(base)[0][-1]) if columns is None else columns
     return _Operand(node, swapped, columns[offset : offset + width])
-
-
-def _side_by_side(graph: Graph, operands: list[_Operand], merged: _Merged) -> list[gs.Tensor]:
-    """The merged weight and bias."""
-    key = tuple((*map(id, o.projection.inputs[1:]), o.columns.tobytes()) for o in operands)
-    if key not in merged:
-        picks = [slice(o.columns[0], o.columns[-1] + 1) if is_run(o.columns) else o.columns for o in operands]
-        parts = [[o.projection.inputs[i].values[..., pick] for o, pick in zip(operands, picks)] for i in (1, 2)]
-        sources = [tensor for o in operands for tensor in o.projection.inputs[1:]]  # keeps the key's ids reserved
-        merged[key] = [graph.constant(np.concatenate(part, axis=-1)) for part in parts], sources
-    return merged[key][0]

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtfuse.passes.declined import Declined
-from trtfuse.passes.flow import ELEMENTWISE, LAYOUTS, REDUCTIONS, Level, ancestors, given, producer, readers
+from trtfuse.passes.flow import ELEMENTWISE, LAYOUTS, REDUCTIONS, RESHAPES, Level, ancestors, given, producer, readers
 from trtfuse.passes.graph import Graph, require_float
 from trtfuse.passes.probe import Probe
 from trtfuse.passes.sizes import reshape
@@ -59,8 +59,11 @@ def _rewrite(graph: Graph, root: gs.Node) -> None:
     if not any(tensor.inputs and tensor.inputs[0].op in _STATISTICS for tensor in starts):
         return
     for x in reversed(starts):
-        for y in reversed(_ends(graph, root, x)):
+        ends = _ends(graph, root, x)
+        for y in reversed(ends):
             if norm := _fit(graph, x, y):
+                while (node := producer(y, *RESHAPES)) is not None and any(node.inputs[0] is end for end in ends):
+                    y = node.inputs[0]  # others may read the norm before it is reshaped
                 graph.replace(y, reshape(graph, _emit(graph, x, norm), graph.shapes(y)))
                 return
     raise Declined("it is part of a norm that is neither LayerNorm nor RMSNorm over the last axis")

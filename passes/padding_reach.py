@@ -1,24 +1,27 @@
-"""Whether padding reaches a result, so that removing it would change that result.
-
-The graph is run twice before any edit: as it is, and as it would be without padding, which means zeros wherever
-packed rows are padded again and, for packed inputs, a batch no wider than its longest sequence.
-"""
+"""Whether padding reaches a result. Each question is answered before any edit, by running the graph twice."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtfuse.passes.declined import Declined
 from trtfuse.passes.graph import Graph, origin
 from trtfuse.passes.probing import probe_at
-from trtfuse.passes.signature import SEQ, Padding
+from trtfuse.passes.signature import BATCH, SEQ, Padding
+from trtfuse.passes.sizes import axis_sizes
 from trtfuse.passes.tokens import Tokens, tokens_of
 
 _TOLERANCE = 1e-4
 
 
 def first_reached(graph: Graph, padding: Padding, packed_nodes: Collection[int], packed_inputs: bool) -> str | None:
-    """Names the first node whose result changes, or gives None if no output does. `packed_nodes` holds ids."""
+    """Names the first node whose result changes without padding, or gives None if no output does.
+
+    That means zeros wherever the rows of `packed_nodes` (ids) are padded again and, for packed inputs, a batch no
+    wider than its longest sequence.
+    """
     signature = graph.signature
     seq = graph.probes[1].shape(graph.inputs[[s.name for s in signature.inputs].index(padding.input)])[1:]
     feed = signature.feed(signature.sizes(3, max(seq)), "wide" if packed_inputs else "holes", seed=1)
@@ -49,6 +52,64 @@ def first_reached(graph: Graph, padding: Padding, packed_nodes: Collection[int],
     culprits = [node for node, differs in zip(mixers, changed[outputs:]) if differs]
     culprits += [node for tensor, differs in zip(graph.outputs, changed) if differs for node in tensor.inputs]
     return f"{culprits[0].op} node {origin(culprits[0].name)!r}" if culprits else "an output"
+
+
+def free_axes(graph: Graph) -> list[str]:
+    """Of "batch" and "seq", those along which a runtime may pad the inputs without changing a result."""
+    signature, free = graph.signature, []
+    if len(signature.paddings) > 1 or not set(signature.axes) <= {BATCH, SEQ}:
+        return []
+    seq = axis_sizes(graph, SEQ)[1] if SEQ in signature.axes else 1
+    feed = signature.feed(signature.sizes(3, seq), "wide", seed=1)  # its last three columns are padding
+    real = next((padding.real(feed[padding.input]) for padding in signature.paddings), None)
+    try:
+        whole = probe_at(graph, feed).evaluate(graph.outputs)
+        for axis, size in ((BATCH, 2), (SEQ, seq - 3)):
+            if axis not in signature.axes or (axis == SEQ and real is None):
+                continue
+            cut = {
+                s.name: feed[s.name][tuple(slice(size if d == axis else None) for d in s.dims)]
+                for s in signature.inputs
+            }
+            parts = probe_at(graph, cut).evaluate(graph.outputs)
+            if all(
+                _is_corner(part, full, tokens_of(graph, t), real) for t, part, full in zip(graph.outputs, parts, whole)
+            ):
+                free.append(axis.kind)
+    except Declined:
+        return []
+    return free
+
+
+def _is_corner(part: np.ndarray, whole: np.ndarray, tokens: Tokens | None, real: np.ndarray | None) -> bool:
+    corner = whole[tuple(map(slice, part.shape))]
+    if tokens is None or real is None:
+        return not _differ(corner, part, None, np.empty(0))
+    return not _differ(corner, part, tokens, real[: part.shape[tokens.batch]])
+
+
+def padded_queries_count(graph: Graph, padding: Padding, weights: gs.Tensor) -> bool:
+    """Whether a result depends on the attention `weights`, [batch, heads, queries, keys], of padded queries."""
+    signature = graph.signature
+    seq = axis_sizes(graph, SEQ)[1] if SEQ in signature.axes else 1
+    feed = replace(signature, paddings=[padding]).feed(signature.sizes(3, seq), "right", seed=1)
+    real, probe = padding.real(feed[padding.input]), probe_at(graph, feed)
+
+    def disturb(node: gs.Node, tensor: gs.Tensor, value: np.ndarray) -> np.ndarray:
+        if tensor is not weights:
+            return value
+        by_query = value.reshape(len(real), -1, *value.shape[-2:])
+        return np.where(real[:, None, :, None], by_query, value.dtype.type(1)).reshape(value.shape)
+
+    for tensor, old, new in zip(
+        graph.outputs, probe.evaluate(graph.outputs), probe.evaluate(graph.outputs, read=disturb)
+    ):
+        tokens = tokens_of(graph, tensor)
+        if tokens is None and old.shape[:2] == real.shape:  # static axes have no names
+            tokens = Tokens(0, 1, old.shape[2:], old.dtype)
+        if _differ(old, new, tokens, real):
+            return True
+    return False
 
 
 def _differ(old: np.ndarray, new: np.ndarray, tokens: Tokens | None, real: np.ndarray) -> bool:

@@ -1,7 +1,7 @@
 """The graph at one set of inputs: every shape, and a value only when a pass asks for it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np

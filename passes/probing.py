@@ -9,6 +9,7 @@ import onnx_graphsurgeon as gs
 
 from trtfuse.passes.flow import Level, Levels
 from trtfuse.passes.graph import Graph
+from trtfuse.passes.packing import Packing
 from trtfuse.passes.probe import NodeFails, Probe
 from trtfuse.passes.signature import BATCH, SEQ, Axis, Pattern, Signature, describe
 from trtfuse.plugins.errors import Error, Unsupported
@@ -44,6 +45,16 @@ def set_up_probes(graph: Graph, longest: int = DEFAULT_LONGEST) -> None:
     for probe in graph.probes:
         if failure := _failure(probe, nodes):
             raise _faulty_export(graph, probe, failure)
+
+
+def probe_as(graph: Graph, signature: Signature, packing: Packing | None = None, like: Graph | None = None) -> None:
+    """For a graph whose signature is known already. The probes have the inputs of those of `like`, if it is given."""
+    graph.signature, graph.packing = signature, packing
+    graph.levels = input_levels(graph)
+    feeds = [signature.feed(signature.sizes(batch, seq), "right") for batch, seq, _ in SAMPLES]
+    if like is not None:
+        feeds = [{tensor.name: probe.value(tensor) for tensor in like.inputs} for probe in like.probes]
+    graph.probes = [probe_at(graph, packing.pack(feed) if packing else feed) for feed in feeds]
 
 
 def input_levels(graph: Graph) -> Levels:
@@ -127,7 +138,7 @@ def _longest(graph: Graph, nodes: Sequence[gs.Node], least: int, most: int) -> i
 
     while most > least and (failure := _try(graph, nodes, sizes(most))):
         failing = [failure.node]
-        fits = bisect.bisect_left(range(least + 1, most), True, key=lambda n: bool(_try(graph, failing, sizes(n))))  # noqa: B023
+        fits = bisect.bisect_left(range(least + 1, most), True, key=lambda n: bool(_try(graph, failing, sizes(n))))
         most = least + fits
     return most
 

@@ -6,10 +6,11 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtfuse.passes.declined import Declined
-from trtfuse.passes.flow import ELEMENTWISE, LAYOUTS, downstream, is_op, producer, readers
+from trtfuse.passes.flow import LAYOUTS, downstream, is_op, producer, readers
 from trtfuse.passes.graph import Graph, describe_writer, origin
 from trtfuse.passes.layouts import indices, is_layout, push
 from trtfuse.passes.masks import HIDDEN
+from trtfuse.passes.norms import NORMS
 from trtfuse.passes.sizes import expand
 
 _MAX_STEPS = 32
@@ -39,7 +40,7 @@ def is_product(graph: Graph, node: gs.Node) -> bool:
 
 def feeds_a_product(graph: Graph, softmax: gs.Node) -> bool:
     """Whether it may be attention at all, and not a classifier's softmax."""
-    onward = downstream(softmax.outputs[0], lambda node, _: is_op(node, *ELEMENTWISE, *LAYOUTS, "Dropout", "Expand"))
+    onward = downstream(softmax.outputs[0], lambda node, _: not (node.domain or node.op in ("MatMul", "Shape", *NORMS)))
     return any(is_product(graph, node) for node, _ in onward)
 
 

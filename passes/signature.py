@@ -47,15 +47,20 @@ class Input:
 
 @dataclass(frozen=True)
 class Padding:
-    """How one input tells real tokens: they differ from `value`, or equal it if `inverted`."""
+    """How one input tells real tokens: they differ from `value`, or equal it if `inverted`.
+
+    If `counted`, the model only counts those, and takes that many from the left.
+    """
 
     input: str
     value: int = 0
     inverted: bool = False
+    counted: bool = False
 
     def real(self, array: np.ndarray) -> np.ndarray:
         """bool [batch, seq]"""
-        return ((array == self.value) if self.inverted else (array != self.value)).reshape(len(array), -1)
+        real = ((array == self.value) if self.inverted else (array != self.value)).reshape(len(array), -1)
+        return np.arange(real.shape[1]) < real.sum(1, keepdims=True) if self.counted else real
 
 
 @dataclass
@@ -142,7 +147,12 @@ def describe(tensor: gs.Variable, dims: tuple[int | Axis, ...]) -> Input:
         return Input(tensor.name, dtype, dims, "ids", min(heights), marks)
     if dtype.kind in "iub":
         return Input(tensor.name, dtype, dims, "mask")
-    before_a_product = downstream(tensor, lambda node, _: not (node.domain or node.op in (*_PRODUCTS, "Shape")))
+
+    def is_before_a_product(node: gs.Node, read: gs.Tensor) -> bool:
+        is_outer = dims[2:] == (1,) and is_op(node, "MatMul") and any(x is tensor for x in node.inputs)  # mask @ mask^T
+        return is_outer or not (node.domain or node.op in (*_PRODUCTS, "Shape"))
+
+    before_a_product = downstream(tensor, is_before_a_product)
     masks = any(_is_score_input(node, read) for node, read in before_a_product)
     return Input(tensor.name, dtype, dims, "mask" if masks and len(dims) > 1 else "data")
 

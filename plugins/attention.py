@@ -31,7 +31,7 @@ _CONSTANTS = """
     second = Constant<value_ints = [1]>()
     last = Constant<value_ints = [-1]>()
     zero32 = Constant<value_float = 0.0>()
-    hidden = Log(zero32)
+    hidden = Constant<value_float = -inf>()
     heads = Constant<value_int: int = @heads>()
     head_size = Constant<value_int: int = @head_size>()
     heads_1d = Unsqueeze(heads, first)

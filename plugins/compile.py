@@ -34,15 +34,24 @@ class Kernel:
 def compile_kernel(op: PluginOp, operands: Sequence[Operand], launch: Launch, arch: int) -> Kernel:
     """`operands` are the op's inputs, then its outputs. Only their types count."""
     if arch < OLDEST_ARCH:
-        raise Unsupported(f"the kernels need sm_{OLDEST_ARCH} or later, and this GPU is sm_{arch}; use the native target")
+        raise Unsupported(
+            f"the kernels need sm_{OLDEST_ARCH} or later, and this GPU is sm_{arch}; use the native target"
+        )
     types = {name: f"*{triton_type(x.dtype)}" for name, x in zip((*op.inputs, *op.outputs), operands)}
     types |= dict.fromkeys(launch.scalars, "i32")
-    return _compile(launch.kernel, tuple(types.items()), tuple(launch.constants.items()), launch.warps, launch.stages, arch)
+    return _compile(
+        launch.kernel, tuple(types.items()), tuple(launch.constants.items()), launch.warps, launch.stages, arch
+    )
 
 
 @functools.cache
 def _compile(
-    name: str, types: tuple[tuple[str, str], ...], constants: tuple[tuple[str, Any], ...], warps: int, stages: int, arch: int
+    name: str,
+    types: tuple[tuple[str, str], ...],
+    constants: tuple[tuple[str, Any], ...],
+    warps: int,
+    stages: int,
+    arch: int,
 ) -> Kernel:
     function = KERNELS[name]
     signature, values, attrs = {}, {}, {}

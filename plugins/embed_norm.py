@@ -35,7 +35,7 @@ class EmbedNorm(NormOp):
         return f"""
             {lookups}
             wide = Sum({", ".join(f"wide{i}" for i in range(self.tables))})
-            {self.norm_body(out_like="gamma", total_like="table0")}
+            {self.norm_body(total_like="table0")}
         """
 
     def results(self, inputs: Sequence[Operand], attrs: Attributes) -> list[Operand]:

@@ -1,4 +1,7 @@
-"""FullyConnected: `activation(x @ weight + bias)` for x of any rank. TensorRT runs the body as its own GEMM."""
+"""FullyConnected: `activation(x @ weight + bias)` for x of any rank. TensorRT runs the body as its own GEMM.
+
+A gated one has two projections side by side in its weight, and gives `activation(first) * second`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,23 +23,33 @@ ACTIVATIONS = {
 @dataclass(frozen=True)
 class FullyConnected(FusedOp):
     activation: str = ""
+    gated: bool = False
 
     family: ClassVar[str] = "FullyConnected"
 
     @property
     def op_type(self) -> str:
-        return self.family + self.activation
+        return self.family + "Gated" * self.gated + self.activation
 
     @property
     def inputs(self) -> tuple[str, ...]:
         return ("x", "weight", "bias")
 
     def body(self) -> str:
-        return f"product = MatMul(x, weight)  z = Add(product, bias)  {ACTIVATIONS[self.activation]}"
+        activation = ACTIVATIONS[self.activation]
+        if not self.gated:
+            return f"product = MatMul(x, weight)  z = Add(product, bias)  {activation}"
+        return f"""
+            product = MatMul(x, weight)
+            both = Add(product, bias)
+            z, linear = Split<axis = -1, num_outputs = 2>(both)
+            {activation.replace("out =", "active =")}
+            out = Mul(active, linear)
+        """
 
     def results(self, inputs: Sequence[Operand], attrs: Attributes) -> list[Operand]:
         x, weight, _ = inputs
-        return [Operand((*x.shape[:-1], weight.shape[1]), x.dtype)]
+        return [Operand((*x.shape[:-1], weight.shape[1] // (1 + self.gated)), x.dtype)]
 
 
-VARIANTS = [FullyConnected(activation) for activation in ACTIVATIONS]
+VARIANTS = [FullyConnected(name) for name in ACTIVATIONS] + [FullyConnected(name, True) for name in ACTIVATIONS if name]

@@ -27,13 +27,13 @@ class NormOp(PluginOp):
     def outputs(self) -> tuple[str, ...]:
         return ("out", "total") if self.keeps_sum else ("out",)
 
-    def norm_body(self, out_like: str, total_like: str) -> str:
+    def norm_body(self, total_like: str) -> str:
         """From the fp32 sum `wide` to the outputs."""
         lines = [f"{name}32 = Cast<to = 1>({name})" for name in self.weights]
         op = "RMSNormalization" if self.rms else "LayerNormalization"
         weights = ", ".join(f"{name}32" for name in self.weights)
         lines.append(f"normed = {op}<axis = -1, epsilon: float = @epsilon>(wide, {weights})")
-        lines.append(f"out = CastLike(normed, {out_like})")
+        lines.append("out = CastLike(normed, gamma)")
         if self.keeps_sum:
             lines.append(f"total = CastLike(wide, {total_like})")
         return "\n".join(lines)

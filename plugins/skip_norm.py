@@ -1,4 +1,4 @@
-"""SkipNorm: `norm(x + residual)`. The sum, where it is kept, has the residual's type, which may be wider than x's."""
+"""SkipNorm: `norm(x + residual)`, in gamma's type. The sum, where it is kept, has the residual's, which may be wider."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,11 +25,12 @@ class SkipNorm(NormOp):
             x32 = Cast<to = 1>(x)
             residual32 = Cast<to = 1>(residual)
             wide = Add(x32, residual32)
-            {self.norm_body(out_like="x", total_like="residual")}
+            {self.norm_body(total_like="residual")}
         """
 
     def results(self, inputs: Sequence[Operand], attrs: Attributes) -> list[Operand]:
-        return list(inputs[: len(self.outputs)])
+        x, residual, gamma, *_ = inputs
+        return [Operand(x.shape, gamma.dtype), residual][: len(self.outputs)]
 
     def launch(self, inputs: Sequence[Operand], attrs: Attributes, arch: int) -> Launch:
         x, _, gamma, *_ = inputs

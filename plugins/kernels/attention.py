@@ -14,6 +14,7 @@ _LOWEST_BIAS = tl.constexpr(spec.LOWEST_BIAS)
 _SCAN = tl.constexpr(512)
 _INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
+
 # fmt: off
 @triton.jit
 def attention(

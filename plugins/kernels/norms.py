@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+
 # fmt: off
 @triton.jit
 def skip_norm(

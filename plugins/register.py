@@ -1,0 +1,89 @@
+"""Register the fused ops with `tensorrt.plugin`, each in two forms. A node's `aot` attribute chooses between them.
+
+The ahead-of-time form embeds PTX in the engine, which then needs no Python. The just-in-time form launches the same
+PTX from Python. TensorRT reads each callback's signature and annotations, so they are built per op.
+"""
+
+import importlib
+import inspect
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from trtfuse.plugins.catalog import OPS
+from trtfuse.plugins.driver import launch_op
+from trtfuse.plugins.errors import Error, Unsupported
+from trtfuse.plugins.gpu import gpu_arch
+from trtfuse.plugins.op import DOMAIN, Operand, PluginOp
+
+_DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "INT32": "int32", "INT64": "int64"}
+_registered: set[str] = set()  # TensorRT refuses a second registration
+_lock = threading.Lock()
+
+
+def register_plugins(op_types: Iterable[str] | None = None) -> None:
+    """Call this before your own TensorRT code parses a fused file, or loads an engine that was built with `jit`."""
+    plugins = {op_type: op for op_type, op in OPS.items() if isinstance(op, PluginOp)}
+    try:
+        trtp = importlib.import_module("tensorrt.plugin")
+    except ImportError:
+        raise Unsupported("plugins need full TensorRT; install trtfuse's `tensorrt` extra") from None
+    with _lock:
+        for op_type in plugins if op_types is None else op_types:
+            if op_type not in plugins:
+                raise Error(f"this version of trtfuse has no plugin {op_type!r}")
+            if op_type not in _registered:
+                _register(trtp, plugins[op_type])
+                _registered.add(op_type)
+
+
+def _register(trtp: Any, op: PluginOp) -> None:
+    count, plugin_id = len(op.inputs), f"{DOMAIN}::{op.op_type}"
+
+    def describe(*descs: Any, **attrs: Any) -> tuple[Any, ...]:
+        # The types pass through as TensorRT's own, and the sizes as its symbols.
+        results = op.results([Operand(tuple(desc.shape_expr), desc.dtype) for desc in descs], attrs)
+        return tuple(trtp.from_shape_expr(result.shape, result.dtype) for result in results)
+
+    def ahead_of_time(*arguments: Any) -> tuple[str, str, Any, Any]:
+        from trtfuse.plugins.compile import compile_kernel
+
+        inputs, attrs = [*map(_symbolic, arguments[:count])], dict(zip(op.attributes, arguments[count:]))
+        launch = op.launch(inputs, attrs, _arch())
+        kernel = compile_kernel(op, [*inputs, *op.results(inputs, attrs)], launch, _arch())
+        parameters = trtp.KernelLaunchParams(*launch.grid, block_x=kernel.threads, shared_mem=kernel.shared)
+        scalars = tuple(trtp.SymInt32(size) for size in launch.scalars.values())
+        return kernel.name, kernel.ptx, parameters, trtp.SymIntExprs.from_tuple(scalars)
+
+    def just_in_time(*arguments: Any, stream: int) -> None:
+        tensors, attrs, outputs = arguments[:count], dict(zip(op.attributes, arguments[count:])), arguments[-1]
+        inputs = [Operand(tuple(tensor.shape), _DTYPES[tensor.dtype.name]) for tensor in tensors]
+        launch_op(op, inputs, attrs, [tensor.data_ptr for tensor in (*tensors, *outputs)], stream, _arch())
+
+    descs = dict.fromkeys(op.inputs, trtp.TensorDesc) | op.attributes
+    outputs = tuple[(trtp.TensorDesc,) * len(op.outputs)]  # type: ignore[misc]
+    kernel_and_launch = tuple[str, str, trtp.KernelLaunchParams, trtp.SymExprs]  # type: ignore[name-defined]
+    trtp.register(plugin_id)(_signed(describe, descs, (), outputs))
+    trtp.aot_impl(plugin_id)(_signed(ahead_of_time, descs, ("outputs", "tactic"), kernel_and_launch))
+    tensors = dict.fromkeys(op.inputs, trtp.Tensor) | op.attributes
+    trtp.impl(plugin_id)(_signed(just_in_time, tensors, ("outputs", "stream"), None))
+
+
+def _signed(function: Callable[..., Any], typed: Mapping[str, Any], plain: Sequence[str], result: Any) -> Any:
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [inspect.Parameter(name, kind, annotation=annotation) for name, annotation in typed.items()]
+    parameters += [inspect.Parameter(name, kind) for name in plain]
+    function.__signature__ = inspect.Signature(parameters, return_annotation=result)  # type: ignore[attr-defined]
+    return function
+
+
+def _symbolic(desc: Any) -> Operand:
+    """Static sizes as ints, since kernels take widths as constants, and dynamic ones as symbols."""
+    sizes = (size if size >= 0 else symbol for size, symbol in zip(desc.shape, desc.shape_expr))
+    return Operand(tuple(sizes), _DTYPES[desc.dtype.name])
+
+
+def _arch() -> int:
+    if (arch := gpu_arch()) is None:
+        raise Unsupported("a plugin is compiled for the GPU at hand, and there is none")
+    return arch
