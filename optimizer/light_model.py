@@ -48,6 +48,12 @@ class LightModel:
                 tensor.raw_data = self.weights[tensor.name].tobytes()
         return model
 
+    def detached(self) -> "LightModel":
+        """For a session, which may outlive the files."""
+        if self.files is None:
+            return self
+        return LightModel(self.proto, {name: np.array(weight) for name, weight in self.weights.items()})
+
     def weights_as_inputs(self) -> onnx.ModelProto:
         """A valid model of its own, for ONNX's tools."""
         source = self.proto

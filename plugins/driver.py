@@ -1,11 +1,13 @@
 """Launch the PTX that an engine would embed, through the CUDA driver, with the plugin's grid and argument order."""
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from trtfuse.plugins.errors import Error, Unsupported
+from trtfuse.plugins.gpu import gpu_arch
 from trtfuse.plugins.op import Attributes, Launch, Operand, PluginOp
 
 
@@ -24,6 +26,29 @@ def cuda(function: str, *arguments: Any) -> Any:
     if int(status):
         raise Error(f"CUDA's {function} failed with {status.name}")
     return results[0] if results else None
+
+
+@contextlib.contextmanager
+def use_device(index: int) -> Iterator[None]:
+    """Makes a GPU's primary context, which PyTorch and TensorRT use too, current in this thread."""
+    cuda("cuCtxPushCurrent", _primary_context(index))
+    try:
+        yield
+    finally:
+        cuda("cuCtxPopCurrent")
+
+
+@functools.cache
+def _primary_context(index: int) -> Any:
+    if gpu_arch() is None:
+        raise Unsupported("an array is on a GPU, and this machine has no working CUDA driver")
+    return cuda("cuDevicePrimaryCtxRetain", cuda("cuDeviceGet", index))
+
+
+def copy(target: int, source: int, size: int) -> None:
+    """Between any two of the host and the GPUs, on the default stream, to its end."""
+    cuda("cuMemcpyAsync", target, source, size, 0)
+    cuda("cuStreamSynchronize", 0)
 
 
 def launch_op(

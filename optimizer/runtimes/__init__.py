@@ -1,1 +1,70 @@
-open_backend = None
+"""What runs a result: a TensorRT engine, ONNX Runtime or the kernels."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+from trtfuse.engine_metadata import metadata_path
+from trtfuse.graph_runner import has_onnxruntime
+from trtfuse.interface import Interface, declared
+from trtfuse.light_model import LightModel
+from trtfuse.metadata import Metadata, read_metadata
+from trtfuse.options import Runtime, require_choice
+from trtfuse.plugins.errors import Error, Unsupported
+from trtfuse.plugins.gpu import gpu_arch
+from trtfuse.runtimes.backend import Backend
+from trtfuse.runtimes.ort import ExactGraph, OnnxRuntime
+from trtfuse.source import Model, read_model
+
+_ENGINE_MARKS = (b"ftrt", b"vtrt")
+
+
+def open_backend(result: Model, runtime: str | None = None, exact: bool = False) -> Backend:
+    """`exact` asks for the graph as it is written, with half precision really rounded, and not for speed."""
+    if runtime is not None:
+        require_choice("runtime", runtime, Runtime)
+    if _is_engine(result):
+        if runtime not in (None, "tensorrt"):
+            raise Error(f"{result} is an engine, which only runtime tensorrt runs; give {runtime} the fused ONNX file")
+        from trtfuse.runtimes.engine import Engine
+
+        return Engine(result)
+    model = read_model(result)
+    if runtime == "tensorrt":
+        raise Error("runtime tensorrt runs an engine, and this is an ONNX model; `trtfuse build` makes one")
+    metadata = read_metadata(model.proto) or _as_declared(model)
+    if runtime == "kernels":
+        return _kernels(model, metadata)
+    return OnnxRuntime(model, metadata) if has_onnxruntime() and not exact else ExactGraph(model, metadata)
+
+
+def _kernels(model: LightModel, metadata: Metadata) -> Backend:
+    if metadata.target != "plugin":
+        raise Unsupported("runtime kernels needs a file that `trtfuse optimize` wrote for the plugin target")
+    if importlib.util.find_spec("triton") is None or (gpu_arch() and importlib.util.find_spec("torch") is None):
+        raise Unsupported("runtime kernels needs Triton and, on a GPU, PyTorch; install trtfuse's `kernels` extra")
+    if gpu_arch():
+        from trtfuse.runtimes.torch_graph import TorchKernels
+
+        return TorchKernels(model, metadata, "cuda")
+    from trtfuse.runtimes.interpreted import InterpretedKernels
+
+    return InterpretedKernels(model, metadata)
+
+
+def _is_engine(result: Model) -> bool:
+    if not isinstance(result, str | os.PathLike) or not os.path.isfile(result):
+        return False
+    try:
+        with open(result, "rb") as file:
+            start = file.read(4)
+    except OSError as error:
+        raise Error(f"cannot read {result}: {error.strerror}") from None
+    return start in _ENGINE_MARKS or (Path(result).suffix.lower() != ".onnx" and metadata_path(result).exists())
+
+
+def _as_declared(model: LightModel) -> Metadata:
+    """For a model that trtfuse did not write."""
+    is_half = any(weight.dtype.name == "float16" for weight in model.weights.values())
+    interface = Interface(declared(model.inputs), declared(model.proto.graph.output))
+    return Metadata("fp16" if is_half else "fp32", "off", "source", interface)

@@ -1,0 +1,2 @@
+def for_the_cpu(m):
+    return m

@@ -1,0 +1,171 @@
+"""Run a fused graph on a GPU without TensorRT: our kernels through the CUDA driver, and PyTorch between them.
+
+What depends only on shapes is computed on the host, once for each shape. The rest is captured as a CUDA graph.
+On PyTorch's CPU device the same steps run with the kernels interpreted, which is how they are tested without a GPU.
+"""
+
+import contextlib
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+import torch
+
+from trtfuse.graph_runner import Arrays
+from trtfuse.light_model import LightModel
+from trtfuse.metadata import Metadata
+from trtfuse.passes.evaluate import Operation
+from trtfuse.plugins.driver import copy, launch_op, use_device
+from trtfuse.plugins.errors import Unsupported
+from trtfuse.plugins.fully_connected import FullyConnected
+from trtfuse.plugins.interpreter import interpret
+from trtfuse.plugins.op import Attributes, Operand, PluginOp
+from trtfuse.runtimes.backend import Backend
+from trtfuse.runtimes.buffers import Buffer
+from trtfuse.runtimes.interpreted import load_steps, run_in_numpy
+from trtfuse.runtimes.torch_ops import HOST_ARGUMENTS, OPS, dtype_name, from_numpy, fully_connected, to_numpy
+
+MAX_PLANS = 64
+
+
+@dataclass
+class Plan:
+    """One set of input shapes."""
+
+    inputs: dict[str, torch.Tensor]
+    outputs: dict[str, torch.Tensor] = field(default_factory=dict)
+    uploads: dict[str, torch.Tensor] = field(default_factory=dict)  # of what the host computed from the shapes
+    reads_back: bool = False  # whether a step needs the GPU's values on the host, so that nothing can be kept
+    graph: Any = None
+    runs: int = 0
+
+
+def run_plugin(op: PluginOp, tensors: Sequence[torch.Tensor], attrs: Attributes) -> list[torch.Tensor]:
+    device = tensors[0].device
+    if device.type == "cpu":
+        return [from_numpy(result) for result in interpret(op, [*map(to_numpy, tensors)], attrs)]
+    tensors = [tensor.contiguous() for tensor in tensors]
+    tensors = [tensor.clone() if tensor.data_ptr() % 16 else tensor for tensor in tensors]
+    inputs = [Operand(tuple(tensor.shape), dtype_name(tensor)) for tensor in tensors]
+    outputs = [torch.empty(x.shape, dtype=getattr(torch, x.dtype), device=device) for x in op.results(inputs, attrs)]
+    major, minor = torch.cuda.get_device_capability(device)
+    pointers, stream = [tensor.data_ptr() for tensor in (*tensors, *outputs)], torch.cuda.current_stream(device)
+    launch_op(op, inputs, attrs, pointers, stream.cuda_stream, 10 * major + minor)
+    return outputs
+
+
+class TorchKernels(Backend):
+    ran, replays = "kernels", True
+
+    def __init__(self, model: LightModel, metadata: Metadata, device: str) -> None:
+        super().__init__(metadata)
+        self.on, self.is_slow = "Triton's interpreter and PyTorch on the CPU", True
+        if device == "cuda":
+            if not torch.cuda.is_available():
+                raise Unsupported("runtime kernels needs a CUDA build of PyTorch on a machine with a GPU")
+            self.device, self._pool = torch.cuda.current_device(), torch.cuda.graph_pool_handle()
+            self.on, self.is_slow = f"our kernels without TensorRT on {torch.cuda.get_device_name()}", False
+        self._place = torch.device(device, self.device)
+        self._graph, self._steps = load_steps(model.detached())
+        self._weights: dict[str, torch.Tensor] = {}
+        self._plans: OrderedDict[tuple[tuple[int, ...], ...], Plan] = OrderedDict()
+        self._lock = threading.Lock()
+        self._last_use = {tensor.name: node for node, _ in self._steps for tensor in node.inputs}
+        self._last_use |= dict.fromkeys((tensor.name for tensor in self._graph.outputs), None)
+
+    def run(self, feed: Arrays, out: Mapping[str, Buffer], profile: int = 0) -> dict[str, np.ndarray]:
+        with self._lock, contextlib.nullcontext() if self.device is None else use_device(self.device):
+            plan = self.prepare(feed)
+            self.execute(plan)
+            for name, buffer in out.items():
+                result = plan.outputs[name][: len(buffer.layout)] if buffer.layout.ndim else plan.outputs[name]
+                if self.device is None or tuple(result.shape) != buffer.layout.shape:
+                    buffer.fill(to_numpy(result))
+                else:
+                    result = result.contiguous()
+                    torch.cuda.current_stream(self.device).synchronize()
+                    copy(buffer.address, result.data_ptr(), buffer.layout.nbytes)
+            return {name: to_numpy(result) for name, result in plan.outputs.items() if name not in out}
+
+    def prepare(self, feed: Arrays) -> Plan:
+        """Puts the inputs on the device."""
+        arrays = {tensor.name: from_numpy(feed[tensor.name]) for tensor in self._graph.inputs}
+        key = tuple(tuple(array.shape) for array in arrays.values())
+        if key not in self._plans:
+            self._plans[key] = Plan(
+                {name: torch.empty_like(array, device=self._place) for name, array in arrays.items()}
+            )
+        self._plans.move_to_end(key)
+        if len(self._plans) > MAX_PLANS:
+            self._plans.popitem(last=False)
+        for name, array in arrays.items():
+            self._plans[key].inputs[name].copy_(array)
+        return self._plans[key]
+
+    def execute(self, plan: Plan) -> None:
+        """The first run compiles and uploads, which a capture must not do. The second captures."""
+        if plan.graph is None and plan.runs and self.device is not None and not plan.reads_back:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+                self._compute(plan)
+            plan.graph = graph
+        if plan.graph is None:
+            self._compute(plan)
+        else:
+            plan.graph.replay()
+        plan.runs += 1
+
+    def close(self) -> None:
+        with self._lock:
+            self._plans.clear()
+            self._weights.clear()
+
+    def _compute(self, plan: Plan) -> None:
+        values: dict[str, Any] = dict(plan.inputs)
+        if plan.reads_back:
+            plan.uploads.clear()
+        for node, operation in self._steps:
+            given = [
+                t.values if isinstance(t, gs.Constant) else values[t.name] if t.name else None for t in node.inputs
+            ]
+            values.update(zip((tensor.name for tensor in node.outputs), self._step(plan, node, operation, given)))
+            for tensor in node.inputs:
+                if self._last_use[tensor.name] is node:
+                    values.pop(tensor.name, None)
+        found = [(t, t.values if isinstance(t, gs.Constant) else values[t.name]) for t in self._graph.outputs]
+        plan.outputs = {tensor.name: self._on_device(plan, tensor, value) for tensor, value in found}
+
+    def _step(self, plan: Plan, node: gs.Node, operation: Operation, given: list[Any]) -> Sequence[Any]:
+        op, is_on_device = operation.fused, [isinstance(value, torch.Tensor) for value in given]
+        if node.op in ("Shape", "Size") and is_on_device[0]:
+            return operation.run([np.broadcast_to(False, tuple(given[0].shape))])
+        count = 1 if node.op in HOST_ARGUMENTS else len(given)
+        has_one_output = len(node.outputs) == 1 or node.op == "Split"
+        if not op and (not any(is_on_device) or node.op not in OPS or any(is_on_device[count:]) or not has_one_output):
+            plan.reads_back |= any(is_on_device)
+            return run_in_numpy(
+                node, operation, [to_numpy(x) if is_there else x for x, is_there in zip(given, is_on_device)]
+            )
+        if isinstance(op, FullyConnected) and isinstance(weight := node.inputs[1], gs.Constant):
+            if f"{weight.name}/transposed" not in self._weights:  # the layout that tensor cores read fastest
+                self._weights[f"{weight.name}/transposed"] = from_numpy(weight.values).to(self._place).T.contiguous().T
+            given[1] = self._weights[f"{weight.name}/transposed"]
+        tensors = [self._on_device(plan, tensor, value) for tensor, value in zip(node.inputs[:count], given)]
+        if isinstance(op, PluginOp):
+            return run_plugin(op, tensors, node.attrs)
+        if isinstance(op, FullyConnected):
+            return [fully_connected(op, *tensors)]
+        result = OPS[node.op](*tensors, *(x if x is None else x.tolist() for x in given[count:]), **node.attrs)
+        return result if isinstance(result, tuple) else [result]
+
+    def _on_device(self, plan: Plan, tensor: gs.Tensor, value: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return value
+        kept = self._weights if isinstance(tensor, gs.Constant) else plan.uploads
+        if tensor.name not in kept:
+            kept[tensor.name] = from_numpy(value).to(self._place)
+        return kept[tensor.name]
