@@ -52,6 +52,13 @@ def choose_flavour(wants_gpus: bool) -> str:
     )
 
 
+def flavour_that_runs() -> str | None:
+    """The one that `choose_flavour` picks, if its engines run on this machine."""
+    if gpu_arch() and importlib.util.find_spec(FULL):
+        return FULL
+    return RTX if gpu_arch() in RTX_GPUS and importlib.util.find_spec(RTX) else None
+
+
 def parse_gpus(names: Sequence[str | int]) -> list[int]:
     gpus = []
     for name in [names] if isinstance(names, str | int) else names:

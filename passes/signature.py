@@ -82,8 +82,10 @@ class Signature:
             sizes[axis] = max(1, min(seq, self.longest or seq) - axis.rank) if too_long else size
         return sizes
 
-    def feed(self, sizes: Mapping[Axis, int], pattern: Pattern, seed: int = 0) -> dict[str, np.ndarray]:
-        """Inputs as a tokenizer would make them."""
+    def feed(
+        self, sizes: Mapping[Axis, int], pattern: Pattern, seed: int = 0, lengths: np.ndarray | None = None
+    ) -> dict[str, np.ndarray]:
+        """Inputs as a tokenizer would make them. `lengths` overrides the pattern wherever it fits."""
         feed = {}
         for index, spec in enumerate(self.inputs):
             rng, shape = np.random.default_rng([seed, index]), spec.shape(sizes)
@@ -94,6 +96,12 @@ class Signature:
                 value = rng.integers(1, sizes.get(SEQ, 1) + 1, shape)
             else:
                 real = _spread(shape, pattern, seed + index * (pattern == "mixed"))
+                if (
+                    lengths is not None
+                    and shape[:1] == lengths.shape
+                    and math.prod(shape[1:]) == max(shape[1:], default=0)
+                ):
+                    real = (np.arange(max(shape[1:])) < lengths[:, None]).reshape(shape)
                 if spec.role == "ids":
                     value = _ids(spec, real, padding, pattern, rng)
                 else:

@@ -45,7 +45,9 @@ class Buffer:
             return layout
         if not layout.size:
             return np.empty(layout.shape, layout.dtype)
-        low, high = np.lib.array_utils.byte_bounds(layout)
+        reaches = [(size - 1) * stride for size, stride in zip(layout.shape, layout.strides)]
+        low = self.address + sum(min(0, reach) for reach in reaches)
+        high = self.address + sum(max(0, reach) for reach in reaches) + layout.itemsize
         span = np.empty(high - low, np.uint8)
         with use_device(self.device):
             copy(span.ctypes.data, low, span.nbytes)

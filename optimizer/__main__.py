@@ -1,0 +1,5 @@
+"""`python -m trtfuse`"""
+
+from trtfuse.cli import main
+
+main()

@@ -1,0 +1,28 @@
+"""The `trtfuse` command."""
+
+import io
+import signal
+import sys
+from collections.abc import Sequence
+
+from trtfuse.cli.commands import app
+from trtfuse.cli.console import say
+from trtfuse.plugins.errors import Error
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Always ends in SystemExit."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwind, to remove partial files
+    try:
+        app(arguments, prog_name="trtfuse")
+    except Error as error:
+        say(f"error: {error}", stderr=True)
+        sys.exit(error.exit_status)
+    except (MemoryError, OSError) as error:
+        say(f"error: {error if isinstance(error, OSError) else 'out of memory'}", stderr=True)
+        sys.exit(Error.exit_status)
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,57 @@
+"""The command line's arguments and options, each declared once."""
+
+from typing import Annotated, Any, Literal
+
+import typer
+
+from trtfuse import options
+
+
+def _option(*names: str, help: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, show_default=False)
+
+
+_RANGE = "MIN:OPT:MAX"
+Model = Annotated[str, typer.Argument(help="An ONNX file, a folder that holds one, or a Hugging Face id.")]
+Output = Annotated[str, _option("--output", "-o", help="Where to write.", metavar="PATH")]
+Precision = Annotated[options.Precision | None, _option(help="Default: fp16 for an engine, else as the source.")]
+Varlen = Annotated[
+    options.Varlen, _option(help="Remove padding inside the graph, or take packed inputs. Default: off.")
+]
+AnyVarlen = Annotated[options.Varlen | None, _option(help="Default: packed, where the model allows it.")]
+Target = Annotated[options.Target | None, _option(help="Our kernels as plugins, or standard ops only.")]
+Runtime = Annotated[options.Runtime | None, _option(help="Default: tensorrt for an engine, else onnxruntime.")]
+Backend = Annotated[
+    Literal["tensorrt", "python"] | None, _option(help="Default: tensorrt with full TensorRT and a GPU.")
+]
+Batch = Annotated[
+    list[str] | None, _option(help="Batch sizes; repeat for more profiles. Default: 1:8:32.", metavar=_RANGE)
+]
+Seq = Annotated[
+    list[str] | None, _option(help="Sequence lengths. Default: 1:128:512, within the model's.", metavar=_RANGE)
+]
+Tokens = Annotated[
+    list[str] | None, _option(help="Tokens in a packed batch. Default: batch times seq.", metavar=_RANGE)
+]
+MinShapes = Annotated[str | None, _option("--minShapes", help="As in trtexec.", metavar="NAME:AxB,...")]
+OptShapes = Annotated[str | None, _option("--optShapes", help="As in trtexec.", metavar="NAME:AxB,...")]
+MaxShapes = Annotated[str | None, _option("--maxShapes", help="As in trtexec.", metavar="NAME:AxB,...")]
+Gpu = Annotated[
+    list[str] | None, _option(help="Have TensorRT-RTX build for this GPU only; repeatable.", metavar="sm_89")
+]
+Workspace = Annotated[str | None, _option(help="The builder's limit on scratch memory, such as 2G.", metavar="SIZE")]
+TimingCache = Annotated[str | None, _option(help="Read and update full TensorRT's timing cache.", metavar="FILE")]
+Jit = Annotated[bool, _option("--jit", help="Launch the plugins from Python, and do not embed them.")]
+Samples = Annotated[str | None, _option(help="Your own inputs: an .npz, or JSON Lines of ids.", metavar="FILE")]
+KeepFp32 = Annotated[
+    list[str] | None, _option("--keep-fp32", help="Keep matching nodes in fp32; repeatable.", metavar="PATTERN")
+]
+Skip = Annotated[list[str] | None, _option(help="Leave a pass out; repeatable.", metavar="PASS")]
+Dump = Annotated[str | None, _option(help="Write the graph after each pass.", metavar="FOLDER")]
+Report = Annotated[str | None, _option(help="Write a report as JSON.", metavar="FILE")]
+NoVerify = Annotated[bool, _option("--no-verify", help="Do not compare the result with the source.")]
+Expect = Annotated[str, _option(help="A JSON object from family to count.", metavar="FILE")]
+Update = Annotated[bool, _option("--update", help="Write the counts that were found into that file.")]
+Html = Annotated[str | None, _option(help="Also write a page with each layer as a picture.", metavar="FILE")]
+Runs = Annotated[int, typer.Option(min=1, help="Timed batches for each contender.")]
+Name = Annotated[str | None, _option(help="The served model's name. Default: from MODEL.")]

@@ -1,0 +1,115 @@
+"""What each command prints."""
+
+from collections import defaultdict
+
+from trtfuse.builder import FLAVOURS
+from trtfuse.cli.console import say, say_rows
+from trtfuse.counts import Comparison
+from trtfuse.layers import Layer, tally
+from trtfuse.plugins.catalog import FAMILIES
+from trtfuse.report import Report, Verification
+
+_SHOWN = 4  # of a list of any length
+
+
+def say_report(report: Report, output: object) -> None:
+    fused = ", ".join(f"{count} {family}" for family, count in report.counts.items())
+    rows = [
+        ("Wrote", f"{output} ({report.precision}, varlen {report.varlen}, {report.target} target)"),
+        ("Nodes", f"{report.nodes_before} before, {report.nodes_after} after"),
+        (
+            "Fused",
+            fused
+            if any(report.counts.values())
+            else "nothing to fuse: no attention, norm or projection could be fused",
+        ),
+        *_labelled("Missed", _misses(report)),
+        *_labelled("In fp32", _precision(report)),
+    ]
+    if report.engine:
+        tensorrt = report.engine["tensorrt"]
+        rows.append(
+            ("Engine", f"{FLAVOURS[tensorrt['flavour']]} {tensorrt['version']} for {', '.join(report.engine['gpus'])}")
+        )
+    rows += (
+        verification_rows(report.verification)
+        if report.verification
+        else [("Verified", "nothing, as --no-verify asks")]
+    )
+    if report.engine:
+        rows.append(("Not run", "the engine itself; on a GPU, `trtfuse verify SOURCE ENGINE` runs it"))
+    elif report.target == "plugin" and any(report.counts[family] for family in FAMILIES if family != "FullyConnected"):
+        rows.append(
+            ("Not run", "the kernels, or any engine; `trtfuse verify SOURCE RESULT --runtime kernels` runs the first")
+        )
+    if report.varlen == "off" and report.varlen_applies:
+        rows.append(("Tip", "this model masks its padding, so --varlen packed can skip that work"))
+    say_rows(rows)
+
+
+def verification_rows(found: Verification) -> list[tuple[str, str]]:
+    measures = f"error {found.error:.2g} of the range (limit {found.tolerance:g}), lowest row cosine {found.cosine:.6f}"
+    return [
+        ("Verified", f"the {found.ran}, in {found.on}"),
+        ("", f"{len(found.trials)} trials against the source: {measures}"),
+    ]
+
+
+def _labelled(label: str, lines: list[str]) -> list[tuple[str, str]]:
+    return [("" if index else label, line) for index, line in enumerate(lines)]
+
+
+def _misses(report: Report) -> list[str]:
+    alike = defaultdict(list)
+    for miss in report.missed:
+        alike[miss.family, miss.reason].append(miss)
+    lines = [str(first) + f" (and {len(more)} more)" * bool(more) for first, *more in alike.values()]
+    return lines[:_SHOWN] + [f"{len(report.missed)} in all; `trtfuse explain` lists them"] * (len(lines) > _SHOWN) or [
+        "none"
+    ]
+
+
+def _precision(report: Report) -> list[str]:
+    if report.precision == "fp16" and report.ranges_from is None:
+        return ["ranges were not measured, since the graph does not run here; bf16 cannot overflow"]
+    lines = [kept.tensor + (f" (reaches {kept.peak:.3g})" if kept.peak else "") for kept in report.kept_fp32]
+    more = [f"and {len(lines) - _SHOWN} more, which --report lists"] * (len(lines) > _SHOWN)
+    overflows = any(kept.peak for kept in report.kept_fp32)
+    return (
+        lines[:_SHOWN]
+        + more
+        + ["these come too near fp16's limit; --precision bf16 needs no such exception"] * overflows
+    )
+
+
+def say_comparison(comparison: Comparison, path: object) -> None:
+    counts, expected = comparison.report.counts, comparison.expected
+    say_rows([("Family", "Expected", "Fused"), *((f, str(expected.get(f, "-")), str(counts[f])) for f in FAMILIES)])
+    for family in comparison.drops:
+        say(comparison.change(family), "red")
+    for miss in comparison.missed if comparison.drops else ():
+        say(f"  {miss}")
+    if comparison.drops and not any(miss.family in comparison.drops for miss in comparison.missed):
+        say("  No candidate of that family was declined, so the model itself has fewer.")
+    for family in comparison.rises:
+        say(comparison.change(family) + "; --update records it" * (not comparison.updated), "green")
+    say(
+        f"{path} holds these counts."
+        if comparison.updated
+        else "The check failed."
+        if comparison.failed
+        else "The check passed."
+    )
+
+
+def say_layers(layers: list[Layer], report: Report) -> None:
+    for layer in layers:
+        say(f"{layer.title}: {len(layer.before)} nodes before, {len(layer.after)} after", "bold")
+        say_rows([(f"  {node.op}", node.name) for node in layer.after if node.family])
+        if plain := [node for node in layer.after if not node.family]:
+            say(f"  Left as they are: {tally(plain)}")
+        for miss in layer.missed:
+            say(f"  {miss.family} missed at node {miss.node!r}: {miss.cause}", "red")
+            say(f"    What to do: {miss.advice}")
+    fused = ", ".join(f"{count} {family}" for family, count in report.counts.items())
+    say(f"In all: {fused if any(report.counts.values()) else 'nothing to fuse'}; {len(report.missed)} missed", "bold")

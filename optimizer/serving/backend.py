@@ -1,0 +1,43 @@
+"""The model that the server's Python backend runs. Stored repositories import it by this name."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as server
+
+from trtfuse.plugins.errors import Error
+from trtfuse.runtimes import open_backend
+from trtfuse.serving.batching import answer
+from trtfuse.session import Session
+
+
+class TritonPythonModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        _require_intact_tensors()
+        file = json.loads(args["model_config"])["parameters"]["file"]["string_value"]
+        backend = open_backend(Path(args["model_repository"], args["model_version"], file))
+        self._session, self._interface = Session(backend), backend.metadata.interface
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        inputs = [{tensor.name(): tensor.as_numpy() for tensor in request.inputs()} for request in requests]
+        return [
+            server.InferenceResponse([], server.TritonError(str(result), server.TritonError.INVALID_ARG))
+            if isinstance(result, Error)
+            else server.InferenceResponse([server.Tensor(name, value) for name, value in result.items()])
+            for result in answer(self._session, self._interface, inputs)
+        ]
+
+    def finalize(self) -> None:
+        self._session.close()
+
+
+def _require_intact_tensors() -> None:
+    """A stub that was built for NumPy 1 reads the element size of NumPy 2's arrays as 0, and says nothing."""
+    tensor = server.Tensor("test", np.arange(6, dtype=np.float32).reshape(2, 3))
+    if np.from_dlpack(tensor).nbytes != 24 or server.Tensor.from_dlpack("test", tensor).as_numpy().tolist() != [
+        [0, 1, 2],
+        [3, 4, 5],
+    ]:
+        raise Error(f"this server's Python stub corrupts the tensors of NumPy {np.__version__}; give it 'numpy<2'")

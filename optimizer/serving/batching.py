@@ -1,0 +1,65 @@
+"""Answer several requests with one run. A bad one fails alone."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from trtfuse.interface import TOKENS, Interface
+from trtfuse.passes.packing import CU_SEQLENS
+from trtfuse.plugins.errors import Error
+from trtfuse.runtimes.requests import Request, read_request
+from trtfuse.serving.config import batches
+from trtfuse.session import Session
+
+Arrays = Mapping[str, np.ndarray]
+
+
+def answer(session: Session, interface: Interface, requests: Sequence[Arrays]) -> list[Arrays | Error]:
+    """Each request is in the source's form. For a packed model, one without a mask has no padding."""
+    answers: dict[int, Arrays | Error] = {}
+    groups: dict[object, dict[int, Request]] = {}
+    for index, inputs in enumerate(requests):
+        try:
+            request = read_request(interface, _with_mask(interface, inputs))
+        except Error as error:
+            answers[index] = error
+            continue
+        shapes = () if interface.packing else tuple(value.shape[1:] for value in request.feed.values())
+        groups.setdefault(shapes if batches(interface) else index, {})[index] = request
+    for group in groups.values():
+        answers |= _run_together(session, group)
+    return [answers[index] for index in range(len(requests))]
+
+
+def _with_mask(interface: Interface, inputs: Arrays) -> Arrays:
+    packing = interface.packing
+    if packing is None or packing.dropped is None or packing.dropped in inputs:
+        return inputs
+    name, order = next(iter(packing.orders.items()))
+    if name not in inputs or inputs[name].ndim != len(order):
+        return inputs
+    mask = next(spec for spec in interface.padded_inputs if spec.name == packing.dropped)
+    sizes = dict(zip(("batch", "seq"), inputs[name].transpose(order).shape))
+    return {**inputs, mask.name: np.full(mask.shape_at(sizes) or (), not packing.padding.inverted, mask.dtype)}
+
+
+def _run_together(session: Session, group: dict[int, Request]) -> dict[int, Arrays | Error]:
+    requests = list(group.values())
+    first, is_alone = requests[0], len(requests) == 1
+    feed = first.feed if is_alone else {name: np.concatenate([r.feed[name] for r in requests]) for name in first.feed}
+    if first.interface.packing:
+        lengths = np.concatenate([[0], *(np.diff(request.feed[CU_SEQLENS]) for request in requests)])
+        feed = feed | {CU_SEQLENS: lengths.cumsum()}
+    try:
+        results = session.run(feed)
+    except Error as error:
+        if is_alone:
+            return dict.fromkeys(group, error)
+        return {index: _run_together(session, {index: request})[index] for index, request in group.items()}
+    answers: list[dict[str, np.ndarray]] = [{} for _ in requests]
+    for name, value in results.items():
+        axis = TOKENS if name in first.interface.token_outputs else "batch"
+        pieces = [value] if is_alone else np.split(value, np.cumsum([request.sizes[axis] for request in requests[:-1]]))
+        for own, request, piece in zip(answers, requests, pieces):
+            own[name] = np.asarray(request.present(name, piece), order="C")
+    return dict(zip(group, answers))

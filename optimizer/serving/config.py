@@ -1,0 +1,120 @@
+"""A model's `config.pbtxt`."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from trtfuse.interface import TOKENS, Interface, Tensor
+from trtfuse.passes.packing import CU_SEQLENS, MAX_SEQLEN
+from trtfuse.plugins.errors import Unsupported
+
+MARK = "# Written by trtfuse deploy, which replaces this file and the folder 1 when it runs again.\n"
+INNER = "{}_internal"
+_QUEUE_MICROSECONDS = 500  # how long a request may wait for others to join its batch
+
+
+class _Word(str):
+    """An enum's value, which is written without quotes."""
+
+
+def batches(interface: Interface) -> bool:
+    """Whether the server may put requests together: it needs the batch first in every tensor."""
+    if interface.packing:
+        orders = (*interface.packing.orders.values(), *interface.token_outputs.values())
+        if any(order[:2] != [0, 1] for order in orders):
+            return False
+    tensors = (*(interface.padded_inputs or interface.inputs), *interface.outputs)
+    leads = all(tensor.shape and tensor.shape[0] in ("batch", TOKENS) for tensor in tensors)
+    return leads and (bool(interface.packing) or "batch" in interface.free_axes)
+
+
+def python_config(name: str, interface: Interface, max_batch: int, file: str) -> str:
+    packing, is_batched = interface.packing, batches(interface)
+    inputs = [
+        _tensor(tensor, is_batched)
+        | ({"allow_ragged_batch": True} if packing and is_batched and "seq" in (tensor.shape or ()) else {})
+        | ({"optional": True} if packing and tensor.name == packing.dropped else {})
+        for tensor in interface.padded_inputs or interface.inputs
+    ]
+    config = _model(name, "python", interface, inputs, max_batch * is_batched)
+    return _text(
+        config | {"instance_group": [{"count": 1, "kind": _Word("KIND_CPU")}], "parameters": _file_parameter(file)}
+    )
+
+
+def tensorrt_configs(name: str, interface: Interface, max_batch: int) -> dict[str, str]:
+    """By model name.
+
+    The server counts elements by request, so it would join the rows of a [2, L] request into one sequence. Clients
+    therefore call an ensemble that takes one row a request, and the engine behind it batches those.
+    """
+    is_batched, packing = batches(interface), interface.packing
+    if packing is None:
+        inputs = [_tensor(tensor, is_batched) for tensor in interface.inputs]
+        return {name: _text(_model(name, "tensorrt", interface, inputs, max_batch * is_batched))}
+    if not is_batched or any(len(order) > 2 for order in packing.orders.values()):
+        raise Unsupported("the TensorRT backend takes only ragged inputs of one number a token; use --backend python")
+    given = [tensor for tensor in interface.padded_inputs if tensor.name != packing.dropped]
+    inputs = [_tensor(t, True) | ({"allow_ragged_batch": True} if t.name in packing.orders else {}) for t in given]
+    inner, source = _model(INNER.format(name), "tensorrt", interface, inputs, max_batch), next(iter(packing.orders))
+    kinds = {CU_SEQLENS: "BATCH_ACCUMULATED_ELEMENT_COUNT_WITH_ZERO", MAX_SEQLEN: "BATCH_MAX_ELEMENT_COUNT_AS_SHAPE"}
+    inner["batch_input"] = [
+        {"kind": _Word(kind), "target_name": target, "data_type": _Word("TYPE_INT32"), "source_input": source}
+        for target, kind in kinds.items()
+    ]
+    inner["batch_output"] = [
+        {"target_name": target, "kind": _Word("BATCH_SCATTER_WITH_INPUT_SHAPE"), "source_input": source}
+        for target in interface.token_outputs
+    ]
+    step = {
+        "model_name": inner["name"],
+        "model_version": -1,
+        "input_map": _same(given),
+        "output_map": _same(interface.outputs),
+    }
+    front = {"name": name, "platform": "ensemble", "max_batch_size": 1, "input": [_tensor(t, True) for t in given]}
+    front |= {"output": inner["output"], "ensemble_scheduling": {"step": [step]}}
+    return {inner["name"]: _text(inner), name: _text(front)}
+
+
+def _file_parameter(file: str) -> list[dict[str, Any]]:
+    return [{"key": "file", "value": {"string_value": file}}]
+
+
+def _model(
+    name: str, backend: str, interface: Interface, inputs: list[dict[str, Any]], max_batch: int
+) -> dict[str, Any]:
+    outputs = []
+    for tensor in interface.outputs:
+        if order := interface.token_outputs.get(tensor.name):
+            by_token = ["batch", "seq", *(tensor.shape or ())[1:]]
+            tensor = Tensor(tensor.name, tensor.dtype, [by_token[order.index(axis)] for axis in range(len(order))])
+        outputs.append(_tensor(tensor, bool(max_batch)))
+    config = {"name": name, "backend": backend, "max_batch_size": max_batch, "input": inputs, "output": outputs}
+    return config | ({"dynamic_batching": {"max_queue_delay_microseconds": _QUEUE_MICROSECONDS}} if max_batch else {})
+
+
+def _tensor(tensor: Tensor, is_batched: bool) -> dict[str, Any]:
+    if tensor.shape is None:
+        raise Unsupported(f"the rank of {tensor.name!r} is unknown, and the server needs it; declare it in the export")
+    dims = [size if isinstance(size, int) else -1 for size in tensor.shape[is_batched:]]
+    kind = tensor.dtype.upper().replace("BFLOAT", "BF").replace("FLOAT", "FP")
+    described: dict[str, Any] = {"name": tensor.name, "data_type": _Word(f"TYPE_{kind}"), "dims": dims or [1]}
+    return described if dims else described | {"reshape": {}}  # the server has no tensor without axes
+
+
+def _same(tensors: Sequence[Tensor]) -> list[dict[str, str]]:
+    return [{"key": tensor.name, "value": tensor.name} for tensor in tensors]
+
+
+def _text(config: dict[str, Any]) -> str:
+    return MARK + "".join(f"{line}\n" for line in _lines(config))
+
+
+def _lines(message: dict[str, Any]) -> Iterator[str]:
+    for key, given in message.items():
+        for value in given if isinstance(given, list) and key != "dims" else [given]:
+            if isinstance(value, dict):
+                yield from (f"{key} {{", *(f"  {line}" for line in _lines(value)), "}")
+            else:
+                yield f"{key}: {value if isinstance(value, _Word) else json.dumps(value, ensure_ascii=False)}"
