@@ -12,6 +12,7 @@ class Reference:
         None  # the class of `transformers` that it is exported from, if the repository has no ONNX file
     )
     inputs: tuple[str, ...] = ("input_ids", "attention_mask")
+    attention: str | None = None  # its `attn_implementation`, where the default does not export
 
     @property
     def counts(self) -> Path:
@@ -30,6 +31,6 @@ MODELS = {
         Reference(
             "cross-encoder", "cross-encoder/ms-marco-MiniLM-L6-v2", "AutoModelForSequenceClassification", _WITH_TYPES
         ),
-        Reference("flan-t5-base", "google/flan-t5-base", "T5EncoderModel"),
+        Reference("flan-t5-base", "google/flan-t5-base", "T5EncoderModel", attention="eager"),
     )
 }

@@ -87,9 +87,11 @@ def _titles(graph: Graph, nodes: list[gs.Node]) -> dict[int, str]:
         depth = max((depths.get(id(writer), 0) for tensor in node.inputs for writer in tensor.inputs), default=0)
         is_missed = node.op.endswith(("Softmax", "Attention")) and origin(node.name) in missed
         depths[id(node)] = depth
-        if node.op.startswith("FusedAttention") or is_missed:
-            for earlier in (node, *_projections_into(node)):
-                depths[id(earlier)] = depth + 1 if depths.get(id(earlier)) == depth else depths.get(id(earlier), 0)
+        depths[id(node)] += node.op.startswith("FusedAttention") or is_missed
+        if depths[id(node)] > depth or node.op == "MatMul":  # the second product brings V's projection
+            for earlier in _projections_into(node):
+                if depths.get(id(earlier)) == depths[id(node)] - 1:
+                    depths[id(earlier)] += 1
     last = max(depths.values(), default=0)
     if not last:
         return dict.fromkeys(depths, "Model")

@@ -1,4 +1,4 @@
-"""Gemm, Einsum and Attention  ->  MatMul and the plain ops around it, so that the fusions meet one product."""
+"""Gemm, Einsum, Attention and RotaryEmbedding  ->  MatMul and plain ops, so that the fusions meet one spelling."""
 
 import math
 import string
@@ -15,8 +15,25 @@ from trtfuse.passes.sizes import reshape, size_tensor
 
 def expand_products(graph: Graph) -> None:
     graph.rewrite(graph.nodes("Gemm"), _gemm)
+    graph.rewrite(graph.nodes("RotaryEmbedding"), _rotary)
     graph.rewrite(graph.nodes("Einsum"), _einsum, family="FullyConnected")
     graph.rewrite(graph.nodes("Attention"), _attention, family="FusedAttention")
+
+
+def _rotary(graph: Graph, node: gs.Node) -> None:
+    """As plain ops it is seen to treat each token alone, so padding can be removed around it."""
+    add, (x, cos, sin), positions = graph.add, node.inputs[:3], given(node, 3)
+    is_flat = graph.rank(x) == 3
+    by_token = add("Reshape", x, [0, 0, node.attrs["num_heads"], -1]) if is_flat else transpose(graph, x, (0, 2, 1, 3))
+    head_size = graph.shapes(by_token)[0][-1]
+    half = (node.attrs.get("rotary_embedding_dim") or head_size) // 2
+    if node.attrs.get("interleaved") or 2 * half != head_size:
+        return
+    cos, sin = (add("Unsqueeze", t if positions is None else add("Gather", t, positions), [2]) for t in (cos, sin))
+    first, second = add("Slice", by_token, [0], [half], [-1]), add("Slice", by_token, [half], [head_size], [-1])
+    real = add("Sub", add("Mul", first, cos), add("Mul", second, sin))
+    turned = add("Concat", real, add("Add", add("Mul", first, sin), add("Mul", second, cos)), axis=-1)
+    graph.replace(node.outputs[0], add("Reshape", turned, [0, 0, -1]) if is_flat else transpose(graph, turned, (0, 2, 1, 3)))
 
 
 def _gemm(graph: Graph, node: gs.Node) -> None:

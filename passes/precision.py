@@ -30,7 +30,7 @@ POLICY = {
     **dict.fromkeys(("Conv", "LayerNormalization", "MatMul", "RMSNormalization"), Policy.HALF),
     **dict.fromkeys(("Add", "Div", "Mul", "Neg", "Sub", "Where"), Policy.FOLLOW),
     **dict.fromkeys(("Gelu", "Relu", "Sigmoid", "Tanh"), Policy.FOLLOW),
-    **dict.fromkeys((*LAYOUTS, "Concat", "Expand", "Pad", "Tile"), Policy.FOLLOW),
+    **dict.fromkeys((*LAYOUTS, "Concat", "Expand", "Pad", "RotaryEmbedding", "Tile"), Policy.FOLLOW),
 }
 _FP32_INPUTS = ("bias", "relative")  # of attention, where a fill is out of fp16's range
 
