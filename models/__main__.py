@@ -23,7 +23,9 @@ def fetch(model: Reference, path: Path) -> None:
     except ImportError as error:
         raise Error(f"exporting needs {error.name}; install trtfuse's `export` extra") from None
     try:
-        loaded = getattr(transformers, model.loader).from_pretrained(model.repository, attn_implementation=model.attention)
+        loaded = getattr(transformers, model.loader).from_pretrained(
+            model.repository, attn_implementation=model.attention
+        )
     except OSError as error:
         raise Error(f"Hugging Face did not give {model.repository}: {one_line(error, 200)}") from None
     read_model(export(loaded, model.inputs)).save(path)

@@ -19,6 +19,7 @@ from trtfuse.passes.activations import canonical_activations
 from trtfuse.passes.attention import fuse_attention
 from trtfuse.passes.broadcasts import delay_broadcasts
 from trtfuse.passes.contrib import expand_contrib
+from trtfuse.passes.declined import Declined
 from trtfuse.passes.embed_norm import fuse_embed_norm
 from trtfuse.passes.expand import expand_products
 from trtfuse.passes.fully_connected import fuse_fully_connected
@@ -200,7 +201,10 @@ class Pipeline:
     def _run(self, name: str, step: Step) -> None:
         graph = self.graph
         before, missed = len(graph.nodes()), len(graph.missed)
-        step(graph)
+        try:
+            step(graph)
+        except Declined as reason:
+            raise Unsupported(f"pass {name} cannot go on: {reason}") from None
         graph.tidy()
         self._record(name, before, len(graph.missed) - missed)
 

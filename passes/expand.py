@@ -33,7 +33,9 @@ def _rotary(graph: Graph, node: gs.Node) -> None:
     first, second = add("Slice", by_token, [0], [half], [-1]), add("Slice", by_token, [half], [head_size], [-1])
     real = add("Sub", add("Mul", first, cos), add("Mul", second, sin))
     turned = add("Concat", real, add("Add", add("Mul", first, sin), add("Mul", second, cos)), axis=-1)
-    graph.replace(node.outputs[0], add("Reshape", turned, [0, 0, -1]) if is_flat else transpose(graph, turned, (0, 2, 1, 3)))
+    graph.replace(
+        node.outputs[0], add("Reshape", turned, [0, 0, -1]) if is_flat else transpose(graph, turned, (0, 2, 1, 3))
+    )
 
 
 def _gemm(graph: Graph, node: gs.Node) -> None:

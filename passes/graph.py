@@ -158,6 +158,10 @@ class Graph:
         self._made[key] = node, list(node.inputs)  # the inputs keep their ids reserved
         return None
 
+    def forget_twins(self) -> None:
+        """Before building replacements for many nodes at once: one that reused its own original would be a cycle."""
+        self._made.clear()
+
     def source_name(self, tensor: gs.Tensor) -> str | None:
         """The source's tensor that holds the same values, though perhaps padded or in another precision."""
         return self._origins[id(tensor)][1] if id(tensor) in self._origins else None

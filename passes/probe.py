@@ -160,6 +160,7 @@ def _finish(step: _Step) -> None:
             stack.pop()
         else:
             stack.append(inner)
+        assert len(stack) < 1 << 20, "a pass made a cycle"
 
 
 def _may_decide_a_shape(operand: Operand | None) -> bool:

@@ -34,6 +34,7 @@ class Repacking:
     def apply(self, nodes: list[gs.Node], plans: dict[int, Plan]) -> None:
         """New nodes are built beside the old, which the probes still describe. Readers are moved over at the end."""
         graph = self.graph
+        graph.forget_twins()
         feeds = [{tensor.name: probe.value(tensor) for tensor in graph.inputs} for probe in graph.probes]
         swaps = [swap for old in graph.inputs if self.inputs.get(old.name) is not old for swap in self._input(old)]
         for node in nodes:

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from trtfuse.plugins.op import Attributes, Launch, Operand, PluginOp, power_of_two, tiles
-from trtfuse.plugins.tiles import attention_tile
+from trtfuse.plugins.tiles import Tile, attention_tile
 
 MAX_HEAD_SIZE = 128
 LOWEST_BIAS = -1e30  # hides a key as the lowest float does, and can still be scaled without overflow
@@ -185,10 +185,10 @@ class FusedAttention(PluginOp):
         q = inputs[0]
         return [Operand((*q.shape[:-1], attrs["heads"] * attrs["head_size"]), q.dtype)]
 
-    def launch(self, inputs: Sequence[Operand], attrs: Attributes, arch: int) -> Launch:
+    def launch(self, inputs: Sequence[Operand], attrs: Attributes, arch: int, tile: Tile | None = None) -> Launch:
         shape = {name: operand.shape for name, operand in zip(self.inputs, inputs)}
         block_d = max(16, power_of_two(attrs["head_size"]))  # tensor cores multiply at least 16 columns
-        tile = attention_tile(arch, inputs[0].dtype, block_d, biased=bool(self.bias))
+        tile = tile or attention_tile(arch, inputs[0].dtype, block_d, biased=bool(self.bias))
         if self.padding == "Packed":
             # One more "sequence" than the batch has: its programs clear the spare rows.
             batch, queries = shape["cu_seqlens"][0], shape["max_seqlen"][0]

@@ -52,17 +52,18 @@ def copy(target: int, source: int, size: int) -> None:
 
 
 def launch_op(
-    op: PluginOp, inputs: Sequence[Operand], attrs: Attributes, pointers: Sequence[int], stream: int, arch: int
+    op: PluginOp,
+    inputs: Sequence[Operand],
+    attrs: Attributes,
+    pointers: Sequence[int],
+    stream: int,
+    arch: int,
+    launch: Launch | None = None,
 ) -> None:
-    """`pointers` are the inputs', then the outputs'."""
-    launch_as(op, [*inputs, *op.results(inputs, attrs)], op.launch(inputs, attrs, arch), pointers, stream, arch)
-
-
-def launch_as(
-    op: PluginOp, operands: Sequence[Operand], launch: Launch, pointers: Sequence[int], stream: int, arch: int
-) -> None:
+    """`pointers` are the inputs', then the outputs'. Only tuning gives a `launch` other than the op's own."""
     from trtfuse.plugins.compile import compile_kernel
 
+    launch, operands = launch or op.launch(inputs, attrs, arch), [*inputs, *op.results(inputs, attrs)]
     if not all(launch.grid):
         return
     if any(pointer % 16 for pointer in pointers):

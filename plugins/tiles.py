@@ -1,6 +1,15 @@
-"""Tile sizes of the attention kernel."""
+"""The attention kernel's tile sizes, from the table that `make tune` writes.
 
-from typing import NamedTuple
+A row's `measured` names the GPU that it was timed on. Where it is null, the tile is only known to compile within
+the limits on shared memory and registers.
+"""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+TABLE = Path(__file__).with_name("tiles.json")
 
 
 class Tile(NamedTuple):
@@ -10,7 +19,20 @@ class Tile(NamedTuple):
     stages: int
 
 
+class Key(NamedTuple):
+    arch: int
+    half: bool
+    head_size: int  # the largest that the row serves
+    biased: bool
+
+
+@functools.cache
+def rows() -> dict[Key, dict[str, Any]]:
+    return {Key(*(row[name] for name in Key._fields)): row for row in json.loads(TABLE.read_text())}
+
+
 def attention_tile(arch: int, dtype: str, block_d: int, biased: bool) -> Tile:
-    if dtype == "float32":
-        return Tile(32, 32, 4, 1) if block_d <= 64 else Tile(16, 16, 4, 1)
-    return Tile(64, 64 if block_d <= 64 and not biased else 32, 4, 2 if block_d <= 64 else 1)
+    """An architecture without rows takes those of the one before it."""
+    archs = {key.arch for key in rows()}
+    nearest = max((known for known in archs if known <= arch), default=min(archs))
+    return Tile(*rows()[Key(nearest, dtype != "float32", max(32, block_d), biased)]["tile"])

@@ -72,6 +72,7 @@ class OnnxRuntime(Backend):
             plain = value.view(f"u{value.itemsize}")  # it does not know NumPy's name for bf16
             self._weights[info.name] = OrtValue.ortvalue_from_numpy_with_onnx_type(plain, code)
         options = session_options()
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # leave the cores free between runs
         options.add_external_initializers(list(self._weights), list(self._weights.values()))
         self._session = onnxruntime_session(light, options, providers)
 

@@ -23,7 +23,7 @@ from trtfuse.plugins.driver import copy, launch_op, use_device
 from trtfuse.plugins.errors import Unsupported
 from trtfuse.plugins.fully_connected import FullyConnected
 from trtfuse.plugins.interpreter import interpret
-from trtfuse.plugins.op import Attributes, Operand, PluginOp
+from trtfuse.plugins.op import Attributes, Launch, Operand, PluginOp
 from trtfuse.runtimes.backend import Backend
 from trtfuse.runtimes.buffers import Buffer
 from trtfuse.runtimes.interpreted import load_steps, run_in_numpy
@@ -44,17 +44,19 @@ class Plan:
     runs: int = 0
 
 
-def run_plugin(op: PluginOp, tensors: Sequence[torch.Tensor], attrs: Attributes) -> list[torch.Tensor]:
+def run_plugin(
+    op: PluginOp, tensors: Sequence[torch.Tensor], attrs: Attributes, launch: Launch | None = None
+) -> list[torch.Tensor]:
     device = tensors[0].device
     if device.type == "cpu":
-        return [from_numpy(result) for result in interpret(op, [*map(to_numpy, tensors)], attrs)]
+        return [from_numpy(result) for result in interpret(op, [*map(to_numpy, tensors)], attrs, launch)]
     tensors = [tensor.contiguous() for tensor in tensors]
     tensors = [tensor.clone() if tensor.data_ptr() % 16 else tensor for tensor in tensors]
     inputs = [Operand(tuple(tensor.shape), dtype_name(tensor)) for tensor in tensors]
     outputs = [torch.empty(x.shape, dtype=getattr(torch, x.dtype), device=device) for x in op.results(inputs, attrs)]
     major, minor = torch.cuda.get_device_capability(device)
     pointers, stream = [tensor.data_ptr() for tensor in (*tensors, *outputs)], torch.cuda.current_stream(device)
-    launch_op(op, inputs, attrs, pointers, stream.cuda_stream, 10 * major + minor)
+    launch_op(op, inputs, attrs, pointers, stream.cuda_stream, 10 * major + minor, launch)
     return outputs
 
 
@@ -111,10 +113,10 @@ class TorchKernels(Backend):
         if plan.graph is None and plan.runs and self.device is not None and not plan.reads_back:
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-                self._compute(plan)
+                self.compute_plan(plan)
             plan.graph = graph
         if plan.graph is None:
-            self._compute(plan)
+            self.compute_plan(plan)
         else:
             plan.graph.replay()
         plan.runs += 1
@@ -124,7 +126,8 @@ class TorchKernels(Backend):
             self._plans.clear()
             self._weights.clear()
 
-    def _compute(self, plan: Plan) -> None:
+    def compute_plan(self, plan: Plan) -> None:
+        """Launches every step, with no CUDA graph."""
         values: dict[str, Any] = dict(plan.inputs)
         if plan.reads_back:
             plan.uploads.clear()

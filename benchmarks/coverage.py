@@ -1,0 +1,75 @@
+"""How many exports each optimizer fuses all attention in, correctly: python -m benchmarks.coverage FOLDER
+
+FOLDER holds ONNX files named FAMILY__EXPORTER__*.onnx, and a manifest.json that gives each `file` the attention
+blocks that it has, as `at_least.FusedAttention`. Prints a Markdown table. ONNX Runtime's optimizer gets every model
+type that might suit, and its best result counts.
+"""
+
+import contextlib
+import functools
+import io
+import json
+import logging
+import sys
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import trtfuse
+from benchmarks.peers import onnxruntime_optimizer, onnxscript_optimizer
+from trtfuse.graph_runner import GraphRunner
+from trtfuse.options import Options
+from trtfuse.pipeline import Pipeline
+from trtfuse.source import read_model
+from trtfuse.verification import Subject, load_reference, verify_result
+
+Optimizer = Callable[[str, str], None]
+_MODEL_TYPES = ("bert", "bert_tf", "bert_keras", "gpt2", "t5", "vit")
+OPTIMIZERS: dict[str, list[Optimizer]] = {
+    "trtfuse": [lambda source, output: trtfuse.optimize(source, verify=False).save(output)],
+    "ONNX Runtime": [functools.partial(onnxruntime_optimizer, model_type=kind) for kind in _MODEL_TYPES],
+    "onnxscript": [onnxscript_optimizer],
+}
+
+
+def fuses(optimizer: Optimizer, source: Pipeline, path: Path, blocks: int) -> bool:
+    """Whether the result has an attention node for each block and, under right padding, the source's outputs."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        try:
+            optimizer(str(path), output := f"{folder}/out.onnx")
+            model = read_model(output)
+            if sum("Attention" in node.op_type for node in model.proto.graph.node) < blocks:
+                return False
+            paddings = source.graph.signature.paddings
+
+            def is_right_padded(feed: dict) -> bool:
+                return not any(((real := p.real(feed[p.input]))[:, 1:] > real[:, :-1]).any() for p in paddings)
+
+            subject = Subject(GraphRunner(model).run, "graph", "", source.source_precision, takes=is_right_padded)  # type: ignore[arg-type]
+            return bool(verify_result(source, load_reference(source), subject))
+        except Exception:  # a peer may raise anything
+            return False
+
+
+def main(folder: Path) -> None:
+    logging.disable(logging.CRITICAL)
+    table: dict[str, Counter[str]] = defaultdict(Counter)
+    for case in json.loads((folder / "manifest.json").read_text()):
+        if blocks := case["at_least"].get("FusedAttention"):
+            path = folder / case["file"]
+            source = Pipeline(read_model(path), Options())
+            source.fuse()
+            passed = [
+                name for name, tries in OPTIMIZERS.items() if any(fuses(one, source, path, blocks) for one in tries)
+            ]
+            for row in (path.name.split("__")[1], "all"):
+                table[row].update(["Files", *passed])
+    columns = ["Files", *OPTIMIZERS]
+    print(f"| Exporter | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
+    for row in sorted(table, key=lambda row: (row == "all", -table[row]["Files"])):
+        print(f"| {row} | {' | '.join(str(table[row][column]) for column in columns)} |")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

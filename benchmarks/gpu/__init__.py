@@ -1,0 +1,1 @@
+"""`make gpu` and `make tune`. Every step but the timing also runs without a GPU, at toy sizes."""

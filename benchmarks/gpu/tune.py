@@ -1,0 +1,126 @@
+"""Write the table of attention tiles: the fastest on the GPU at hand or, with --untimed, the first that fits."""
+
+import argparse
+import functools
+import itertools
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.gpu.cases import attention_case, faults
+from benchmarks.gpu.ptxas import resources
+from trtfuse.files import write_bytes
+from trtfuse.plugins import tiles
+from trtfuse.plugins.attention import FusedAttention
+from trtfuse.plugins.compile import compile_kernel
+from trtfuse.plugins.errors import Unsupported
+from trtfuse.plugins.gpu import gpu_arch
+from trtfuse.plugins.tiles import Key, Tile
+
+# In the order to prefer them when none is timed. 64 queries fill one warpgroup's product, and waste little on the
+# short sequences that services see.
+_HALF = [
+    (64, 64, 4, 2),
+    (64, 32, 4, 2),
+    (64, 64, 4, 1),
+    (64, 32, 4, 1),
+    (64, 32, 4, 3),
+    (128, 64, 8, 2),
+    (128, 32, 4, 2),
+]
+_HALF += [(32, 32, 2, 2), (32, 32, 4, 1), (16, 16, 4, 1)]
+_FP32 = [(32, 32, 4, 1), (32, 16, 4, 1), (16, 16, 4, 1)]
+
+
+def fitting(key: Key) -> Iterator[Tile]:
+    """The candidates whose hungriest variants fit in shared memory and, in half precision, spill no register."""
+    ops = (
+        [FusedAttention("Masked", "Relative"), FusedAttention("", "Bias")] if key.biased else [FusedAttention("Masked")]
+    )
+    dtype = "float16" if key.half else "float32"
+    cases = [attention_case(op, [1], dtype, 2, key.head_size, before=9, after=9) for op in ops]
+    for tile in map(Tile._make, _HALF if key.half else _FP32):
+        try:
+            kernels = (
+                compile_kernel(
+                    op,
+                    [*c.operands, *op.results(c.operands, c.attrs)],
+                    op.launch(c.operands, c.attrs, key.arch, tile),
+                    key.arch,
+                )
+                for op, c in zip(ops, cases)
+            )
+            if not any(resources(kernel).spilled_bytes and key.half for kernel in kernels):
+                yield tile
+        except Unsupported:
+            continue
+
+
+def slowness(key: Key, candidates: list[Tile], device: str, toy: bool) -> dict[Tile, float | None]:
+    """The geometric mean of each right candidate's times at mean lengths 64, 256 and 512. None where nothing is timed."""
+    from benchmarks.gpu.correctness import on_device
+    from benchmarks.gpu.kernels import TOKENS, lengths_around
+    from benchmarks.gpu.race import race
+    from trtfuse.runtimes.torch_graph import run_plugin
+    from trtfuse.runtimes.torch_ops import to_numpy
+
+    op, dtype = FusedAttention("Packed", "Relative" if key.biased else ""), "float16" if key.half else "float32"
+
+    def call(case: Any, tensors: Any, tile: Tile) -> Any:
+        return functools.partial(
+            run_plugin, op, tensors, case.attrs, op.launch(case.operands, case.attrs, key.arch, tile)
+        )
+
+    def case_of(lengths: list[int]) -> Any:
+        return attention_case(op, lengths, dtype, 2 if toy else 12, key.head_size)
+
+    small = case_of([3, 70] if toy else [1, 65, 200])
+    right = [
+        tile
+        for tile in candidates
+        if not faults(small, [*map(to_numpy, call(small, on_device(small, device), tile)())])
+    ]
+    times: dict[Tile, list[float | None]] = {tile: [] for tile in right}
+    for mean in (4,) if toy else (64, 256, 512):
+        case = case_of(lengths_around(mean, 8 if toy else TOKENS))
+        makers = {str(tile): functools.partial(call, case, on_device(case, device), tile) for tile in right}
+        found = race(makers, device)["microseconds"]
+        for tile in right:
+            times[tile].append(found.get(str(tile)))
+    return {tile: math.prod(filter(None, own)) ** (1 / len(own)) if all(own) else None for tile, own in times.items()}
+
+
+def write_rows(path: Path, new: dict[Key, tuple[Tile, str | None]]) -> None:
+    rows = (
+        {Key(*(row[name] for name in Key._fields)): row for row in json.loads(path.read_text())}
+        if path.exists()
+        else {}
+    )
+    rows |= {key: {**key._asdict(), "tile": list(tile), "measured": gpu} for key, (tile, gpu) in new.items()}
+    write_bytes(path, ("[\n" + ",\n".join(json.dumps(rows[key]) for key in sorted(rows)) + "\n]\n").encode())
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.tune", description=__doc__)
+    parser.add_argument("--output", type=Path, default=tiles.TABLE)
+    parser.add_argument("--untimed", type=int, nargs="+", metavar="ARCH", help="such as 80 90; needs no GPU")
+    parser.add_argument("--head-sizes", type=int, nargs="+", default=[64, 32, 128], choices=[32, 64, 128])
+    args = parser.parse_args(arguments)
+    archs = args.untimed or [gpu_arch() or parser.error("there is no GPU to time on; --untimed needs none")]
+    for arch, half, biased, head_size in itertools.product(archs, (True, False), (False, True), args.head_sizes):
+        key, gpu = Key(arch, half, head_size, biased), None
+        if args.untimed or not half:  # fp32 is for checking results, and is not worth GPU minutes
+            tile = next(fitting(key))
+        else:
+            import torch
+
+            times = slowness(key, list(fitting(key)), "cuda", toy=False)
+            tile, gpu = min((time, tile) for tile, time in times.items() if time)[1], torch.cuda.get_device_name()
+        print(key, tile, flush=True)
+        write_rows(args.output, {key: (tile, gpu)})
+
+
+if __name__ == "__main__":
+    main()
