@@ -136,8 +136,17 @@ def _spread(shape: tuple[int, ...], pattern: Pattern, seed: int) -> np.ndarray:
 def _ids(
     spec: Input, real: np.ndarray, padding: Padding | None, pattern: Pattern, rng: np.random.Generator
 ) -> np.ndarray:
-    ordinary = np.setdiff1d(np.arange(spec.limit), spec.marks)
-    ids = rng.choice(ordinary, real.shape) if len(ordinary) else np.zeros(real.shape, int)
+    """Half of them follow Zipf's law, and a long input has the first and the last ids of the table.
+
+    Those are the frequent and the special tokens, which is where a model's largest activations arise.
+    """
+    ordinary = np.delete(np.arange(spec.limit), [mark for mark in spec.marks if 0 <= mark < spec.limit])
+    count = max(1, len(ordinary))
+    frequent = np.exp(rng.uniform(0, np.log(count + 1), real.shape)).astype(int).clip(max=count) - 1
+    ranks = np.where(rng.random(real.shape) < 0.5, frequent, rng.integers(0, count, real.shape))
+    if real.size >= 256:
+        ranks.flat[rng.choice(real.size, 128, replace=False)] = np.arange(-8, 120) % count
+    ids = ordinary[ranks] if len(ordinary) else ranks
     marks = [mark for mark in spec.marks if 0 <= mark < spec.limit] or [0]
     fill = padding.value if padding else rng.choice(marks, real.shape) if pattern == "mixed" else marks[0]
     return np.where(real, ids, fill)

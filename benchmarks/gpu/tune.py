@@ -40,7 +40,7 @@ def fitting(key: Key) -> Iterator[Tile]:
         [FusedAttention("Masked", "Relative"), FusedAttention("", "Bias")] if key.biased else [FusedAttention("Masked")]
     )
     dtype = "float16" if key.half else "float32"
-    cases = [attention_case(op, [1], dtype, 2, key.head_size, before=9, after=9) for op in ops]
+    cases = [attention_case(op, [1], dtype, 2, key.head_size, before=200, after=200) for op in ops]
     for tile in map(Tile._make, _HALF if key.half else _FP32):
         try:
             kernels = (

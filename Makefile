@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The source under its package name, for mypy and for machines where nothing can be installed.
+TREE := build/tree
+FROM_TREE := PYTHONPATH=$(TREE):$$(echo build/wheels/*.whl | tr ' ' :)
+
+.PHONY: test lint serve-test gpu tune gpu-wheels tree
+
+test: $(VENV)/installed
+	$(BIN)/pytest -n auto
+
+lint: $(VENV)/installed tree
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	cd $(TREE) && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml -p trtfuse
+
+serve-test: $(VENV)/installed build/server/installed
+	$(BIN)/python -m tests.serve_check build/server
+
+gpu: tree
+	$(FROM_TREE) $(PYTHON) -m benchmarks.gpu --output $(or $(OUT),build)/gpu.json $(ARGS)
+
+tune: tree
+	$(FROM_TREE) $(PYTHON) -m benchmarks.gpu.tune $(ARGS)
+
+# What a GPU machine without a network usually lacks.
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --no-deps --dest build/wheels onnx-graphsurgeon
+
+tree:
+	rm -rf $(TREE) && mkdir -p $(TREE)/trtfuse
+	cd $(TREE)/trtfuse && ln -s ../../../optimizer/* ../../../passes ../../../plugins ../../../models .
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# The server's Python stub corrupts the tensors of NumPy 2, so it has an environment of its own.
+build/server/installed: pyproject.toml
+	$(PYTHON) -m venv build/server
+	build/server/bin/pip install --quiet nvidia-pytriton 'numpy<2' --editable .
+	touch $@
