@@ -52,10 +52,10 @@ def test_skip_norm(inputs, body, reason):
 
 
 def test_a_spelled_norm_keeps_its_own_epsilon():
-    body = """t = Add(x, x)  m = ReduceMean(t, last)  d = Sub(t, m)  q = Mul(d, d)  v = ReduceMean(q, last)
+    body = """t = Add(x, r)  m = ReduceMean(t, last)  d = Sub(t, m)  q = Mul(d, d)  v = ReduceMean(q, last)
         e = Add(v, epsilon)  root = Sqrt(e)  y = Div(d, root)"""
     for epsilon in (1e-12, 1e-5, 0.3):
-        (node,) = fused(graph(f"{X} => {Y} {{{body}}}", last=[-1], epsilon=epsilon)).model.graph.node
+        (node,) = fused(graph(f"{X[:-1]}, float[b, s, 8] r) => {Y} {{{body}}}", last=[-1], epsilon=epsilon)).model.graph.node
         assert next(a.f for a in node.attribute if a.name == "epsilon") == pytest.approx(epsilon, rel=1e-4)
 
 
