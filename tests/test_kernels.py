@@ -110,7 +110,10 @@ def test_hidden_sizes(op, hidden):
 def test_an_fp32_residual_holds_what_fp16_cannot():
     case = norm_case(SkipNorm(rms=True, keeps_sum=True), 4, 96, "float16", "float32")
     case = with_input(case, "residual", case.arrays[1] * 1e6)
-    assert np.isfinite(checked(case)).all()
+    x, residual, gamma = (array.astype(float) for array in case.arrays[:3])
+    y, total = interpret(case.op, case.arrays, case.attrs)
+    np.testing.assert_allclose(total, x + residual, rtol=1e-6)
+    np.testing.assert_allclose(y, total / np.sqrt((total**2).mean(-1, keepdims=True)) * gamma, rtol=1e-3, atol=1e-6)
 
 
 def test_an_id_outside_its_table_reads_a_row_of_zeros():
