@@ -5,6 +5,8 @@ BIN := $(VENV)/bin
 TREE := build/tree
 FROM_TREE := PYTHONPATH=$(TREE):$$(echo build/wheels/*.whl | tr ' ' :)
 
+export ORT_DISABLE_TELEMETRY ?= 1
+
 .PHONY: test lint serve-test gpu tune gpu-wheels tree
 
 test: $(VENV)/installed

@@ -20,7 +20,7 @@ def import_graph(model: LightModel) -> gs.Graph:
 
 
 def _to_dialect(light: onnx.ModelProto) -> onnx.ModelProto:
-    _name_nodes(light.graph.node)
+    name_nodes(light.graph.node)
     sort_nodes(light.graph)
     foreign = [function for function in light.functions if function.domain != DOMAIN]
     del light.functions[:]
@@ -31,11 +31,11 @@ def _to_dialect(light: onnx.ModelProto) -> onnx.ModelProto:
         light = _upgrade(light)
     except (RuntimeError, ValueError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise Error(f"cannot bring the model to opset {OPSET}: {one_line(error)}") from None
-    _name_nodes(light.graph.node)
+    name_nodes(light.graph.node)
     return light
 
 
-def _name_nodes(nodes: Sequence[onnx.NodeProto]) -> None:
+def name_nodes(nodes: Sequence[onnx.NodeProto]) -> None:
     taken = set()
     for index, node in enumerate(nodes):
         name = node.name or f"{node.op_type}_{index}"

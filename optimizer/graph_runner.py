@@ -9,7 +9,7 @@ import onnx
 import onnx.inliner
 from onnx import helper
 
-from trtfuse.dialect import sort_nodes
+from trtfuse.dialect import name_nodes, sort_nodes
 from trtfuse.light_model import LightModel
 from trtfuse.passes.evaluate import evaluator
 from trtfuse.plugins.errors import Error, one_line
@@ -39,6 +39,7 @@ def onnxruntime_session(
 ) -> Any:
     import onnxruntime
 
+    name_nodes(model.graph.node)  # it refuses two of one name
     try:
         return onnxruntime.InferenceSession(model.SerializeToString(), options, list(providers), enable_fallback=0)
     except Exception as error:  # its exceptions share no base class

@@ -80,6 +80,6 @@ def test_optimize_and_check_need_neither_onnxruntime_nor_tensorrt(source, tmp_pa
 
     done = run("optimize", source, "-o", "fused.onnx", "--varlen", "packed", "--precision", "fp16")
     assert done.returncode == 0, done.stderr
-    assert "onnx.reference" in done.stdout
+    assert "ONNX's reference evaluator" in done.stdout
     assert run("check", source, "--expect", "counts.json", "--update").returncode == 0
     assert "neither is installed" in run("build", source, "-o", "model.engine").stderr

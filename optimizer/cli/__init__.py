@@ -1,6 +1,7 @@
 """The `trtfuse` command."""
 
 import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from trtfuse.plugins.errors import Error
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Always ends in SystemExit."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # by default, ONNX Runtime reports each model to its makers
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
