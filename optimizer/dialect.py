@@ -22,6 +22,7 @@ def import_graph(model: LightModel) -> gs.Graph:
 def _to_dialect(light: onnx.ModelProto) -> onnx.ModelProto:
     name_nodes(light.graph.node)
     sort_nodes(light.graph)
+    _require_matching_types(light)
     foreign = [function for function in light.functions if function.domain != DOMAIN]
     del light.functions[:]
     try:
@@ -33,6 +34,19 @@ def _to_dialect(light: onnx.ModelProto) -> onnx.ModelProto:
         raise Error(f"cannot bring the model to opset {OPSET}: {one_line(error)}") from None
     name_nodes(light.graph.node)
     return light
+
+
+def _require_matching_types(model: onnx.ModelProto) -> None:
+    """The probes would notice a clash too, but they see half precision as fp32."""
+    half = onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
+    if not any(info.type.tensor_type.elem_type in half for info in model.graph.input):  # the weights are among them
+        return
+    graph = onnx.GraphProto(node=model.graph.node, input=model.graph.input, initializer=model.graph.initializer)
+    try:
+        onnx.shape_inference.infer_shapes(onnx.ModelProto(graph=graph, opset_import=model.opset_import, ir_version=model.ir_version), check_type=True)
+    except onnx.shape_inference.InferenceError as error:
+        if "inconsistent type" in str(error):
+            raise Error(f"the export is at fault: {one_line(error)}; export it in fp32, and use --precision") from None
 
 
 def name_nodes(nodes: Sequence[onnx.NodeProto]) -> None:

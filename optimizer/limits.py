@@ -14,6 +14,7 @@ from trtfuse.plugins.errors import Error, Unsupported, one_line
 MAX_NODES = 200_000  # with functions inlined
 MAX_NESTING = 16  # of subgraphs, and of function calls
 MAX_INPUT_ELEMENTS = 1 << 28  # in an input's static axes
+_VARIADIC = ("Concat", "Einsum", "Max", "Mean", "Min", "Sum")  # ONNX's checker lets their inputs be left out
 
 
 def require_sane(model: onnx.ModelProto) -> None:
@@ -73,6 +74,8 @@ def _require_valid_nodes(model: onnx.ModelProto) -> None:
                 onnx.checker.check_node(node, context)
             except onnx.checker.ValidationError as error:
                 raise _faulty(f"{node.op_type} node {node.name!r} is invalid: {one_line(error, 200)}") from None
+        if not node.domain and node.op_type in _VARIADIC and not all(node.input):  # ONNX Runtime would crash
+            raise _faulty(f"{node.op_type} node {node.name!r} leaves an input out")
         if node.op_type == "Cast" and any(
             a.name == "to" and a.i not in helper.get_all_tensor_dtypes() for a in node.attribute
         ):

@@ -40,7 +40,7 @@ from trtfuse.passes.sizes import axis_sizes
 from trtfuse.passes.skip_norm import fuse_skip_norm
 from trtfuse.passes.tokens import Tokens, tokens_of
 from trtfuse.passes.unpad import obstacle, remove_padding
-from trtfuse.passes.widen import precision_of, widen
+from trtfuse.passes.widen import coarsest_step, precision_of, widen
 from trtfuse.plugins.catalog import FAMILIES, fused_op
 from trtfuse.plugins.errors import Error, Unsupported
 from trtfuse.ranges import too_large
@@ -98,6 +98,7 @@ class Pipeline:
         self._run_users(self.options.before)
         self._run("simplify", simplify)
         self.source_precision = self.earlier.precision if self.earlier else precision_of(self.graph)
+        self.source_rounding = coarsest_step(self.graph)
         self._run("expand-contrib", expand_contrib)
         self._run("widen", lambda graph: widen(graph, self._output_types))
         if self.earlier and self.source_varlen != "off":  # its padding is gone, so it is as fused as it gets

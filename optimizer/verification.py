@@ -42,7 +42,7 @@ def load_reference(source: Pipeline) -> GraphRunner:
 
 def verify_result(source: Pipeline, reference: GraphRunner, subject: Subject) -> Verification:
     """Raises CheckFailed at the first output that is too far off. `source` has been through `fuse`."""
-    precision = max(subject.precision, source.source_precision, key=TOLERANCE.__getitem__)
+    precision = max(subject.precision, source.source_precision, source.source_rounding, key=TOLERANCE.__getitem__)
     signature, packing = source.graph.signature, subject.packing
     trials = [*generated(signature, source.shortest, subject.longest, bool(packing), subject.extra_sizes)]
     found: dict[str, list[Distance]] = {}

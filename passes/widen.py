@@ -23,6 +23,14 @@ def precision_of(graph: Graph) -> str:
     return sizes.most_common(1)[0][0]
 
 
+def coarsest_step(graph: Graph) -> str:
+    """The least precise type that the graph computes anything in. Weights that are only stored in it do not count."""
+    names = {np.dtype(tensor.dtype).name for tensor in graph.inputs if tensor.dtype is not None}
+    names |= {helper.tensor_dtype_to_np_dtype(node.attrs["to"]).name for node in graph.nodes("Cast")}
+    names |= {t.values.dtype.name for t in _constants(graph) if any(n.op not in ("Cast", "Gather") for n in t.outputs)}
+    return "bf16" if "bfloat16" in names else "fp16" if "float16" in names else "fp32"
+
+
 def widen(graph: Graph, output_types: Sequence[np.dtype | None]) -> None:
     nodes = graph.nodes()
     if any(CAPTURES in node.attrs or node.op.endswith("uantizeLinear") for node in nodes):

@@ -76,11 +76,17 @@ def test_external_data(refuses, tmp_path, cause):
         ("y = Add(x, nowhere)", "'nowhere', which nothing writes"),
         ("y = Relu(x) y = Neg(x)", "written twice"),
         ("[half] y = Add(x)", "'half' is invalid"),
+        ("[gap] y = Sum(x, \"\", x)", "'gap' leaves an input out"),
         ("[wrong] y = MatMul(x, w)", "wrong"),
     ],
 )
 def test_invalid_graphs(refuses, body, cause):
     assert refuses(graph(f"{UNARY} {{ {body} }}", w=(5, 4)), "the export is at fault", cause)
+
+
+def test_types_that_clash(refuses):
+    model = graph("(float[b, 4] x, float16[4] g) => (float[b, 4] y) { [clash] y = LayerNormalization(x, g) }")
+    assert refuses(model, "the export is at fault", "clash", flags=["--no-verify"])
 
 
 def test_axes_that_only_claim_to_be_dynamic(refuses):

@@ -122,3 +122,12 @@ def test_a_row_of_zeros_fails_even_beside_an_outlier():
     assert distance(want, got).error < 2e-2
     assert "zeros" in distance(want, got).fault("fp16")
     assert distance(want, want * 1.001).fault("fp16") is None
+
+
+@pytest.mark.parametrize(
+    ("body", "tolerance"),
+    [("h = Cast<to = 10>(x) f = Cast<to = 1>(h) y = MatMul(f, w)", 2e-2), ("y = MatMul(x, w)", 1e-4)],
+)
+def test_a_source_that_rounds_to_half_somewhere_is_held_to_that(body, tolerance):
+    model = graph(f"(float[b, 32] x) => (float[b, 32] y) {{ {body} }}", w=(32, 32))
+    assert trtfuse.optimize(model).report.verification.tolerance == tolerance

@@ -1,0 +1,57 @@
+"""Every step of `make gpu` and `make tune` but the timing, on PyTorch's CPU device with the kernels interpreted."""
+
+import json
+
+import numpy as np
+import pytest
+
+pytest.importorskip("torch")
+pytest.importorskip("transformers")
+
+import trtfuse
+from benchmarks.gpu import tune
+from benchmarks.gpu.__main__ import main
+from benchmarks.gpu.race import OURS, race, speedup
+from tests.compare import assert_close, run
+from tests.encoders import draw, encoder, feed
+from trtfuse.api import light_model
+from trtfuse.metadata import read_metadata
+from trtfuse.plugins.tiles import Key, Tile
+from trtfuse.runtimes.torch_graph import TorchKernels
+
+
+def test_the_whole_run_at_toy_sizes(tmp_path):
+    assert main(["--toy", "--output", str(tmp_path / "gpu.json")]) == 0
+    report = json.loads((tmp_path / "gpu.json").read_text())
+    assert not any(row["faults"] for row in report["correctness"])
+    assert all(OURS in row["microseconds"] for key in ("attention", "norms", "models") for row in report[key])
+    assert all(row["error"] < 1e-2 and not row["failed"] for row in report["models"])
+
+
+def test_a_peer_that_fails_stops_nothing():
+    row = race({"peer": lambda: 1 / 0, OURS: lambda: int}, "cpu")
+    assert row == {"microseconds": {OURS: None}, "failed": {"peer": "ZeroDivisionError: division by zero"}}
+    assert speedup(row) is None
+    assert speedup({"microseconds": {OURS: 2, "slow": 9, "fast": 3}}) == 1.5
+
+
+def test_tuning_tries_tiles_and_rewrites_only_its_rows(tmp_path):
+    key, tiles = Key(90, True, 32, False), [Tile(64, 64, 4, 2, 168), Tile(16, 16, 4, 1, 255)]
+    assert tune.slowness(key, tiles, "cpu", toy=True) == dict.fromkeys(tiles)
+    assert not tune.fits(key._replace(head_size=128), tiles[0])
+    tune.write_rows(tmp_path / "t.json", {key: (tiles[0], None), key._replace(arch=80): (tiles[0], None)})
+    tune.write_rows(tmp_path / "t.json", {key: (tiles[1], "a GPU")})
+    rows = json.loads((tmp_path / "t.json").read_text())
+    assert [(row["tile"][0], row["measured"]) for row in rows] == [(64, None), (16, "a GPU")]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_drawn_encoders_through_pytorch(seed):
+    source, precision = encoder(draw(seed), layers=1), ("fp32", "fp16")[seed % 2]
+    model = light_model(trtfuse.optimize(source, precision, ("off", "inside", "packed")[seed % 3], verify=False))
+    session = trtfuse.Session(TorchKernels(model, read_metadata(model.proto), "cpu"))
+    for lengths in ((5, 2, 9), (9, 7, 1)):  # the second reuses what the first computed from the shapes
+        inputs, real = feed(source, lengths)
+        ((name, want),) = run(source, inputs).items()
+        got, rows = session.run(inputs, out={name: np.empty_like(want)})[name], real if want.ndim == 3 else ...
+        assert_close(got[rows], want[rows], 1e-4 if precision == "fp32" else 2e-2)
