@@ -1,4 +1,4 @@
-"""`trtfuse optimize --no-verify` beside the other optimizers, from file to file: python -m benchmarks.optimize_time MODEL"""
+"""`trtfuse optimize --no-verify` beside the other optimizers: python -m benchmarks.optimize_time MODEL"""
 
 import statistics
 import sys
@@ -27,9 +27,7 @@ def main(model: Path) -> None:
     seconds = {name: statistics.median(costs[name].seconds for costs in rounds) for name in rounds[0]}
     for name, own in seconds.items():
         peak = max(costs[name].megabytes for costs in rounds)
-        print(
-            f"{name:12} {own:5.2f} s ({own / seconds['trtfuse']:.1f}x), peak {peak:.0f} MB ({peak / size:.1f}x the file)"
-        )
+        print(f"{name:12} {own:5.2f} s ({own / seconds['trtfuse']:.1f}x), peak {peak:.0f} MB ({peak / size:.1f}x file)")
 
 
 if __name__ == "__main__":

@@ -21,18 +21,8 @@ def main() -> None:
         cost("benchmarks.encoder", source, 24, 1024, 16, 250002)  # the shape of XLM-RoBERTa-large
         _show("large, optimize --no-verify", source, "optimize", source, "-o", output, "--no-verify")
         _show("large, verify", source, "verify", source, output)
-        _show(
-            "large, build --varlen packed --gpu sm_89",
-            source,
-            "build",
-            source,
-            "-o",
-            Path(folder, "model.engine"),
-            "--varlen",
-            "packed",
-            "--gpu",
-            "sm_89",
-        )
+        flags = "--varlen", "packed", "--gpu", "sm_89"
+        _show(f"large, build {' '.join(flags)}", source, "build", source, "-o", Path(folder, "model.engine"), *flags)
 
 
 if __name__ == "__main__":

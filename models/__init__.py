@@ -1,4 +1,4 @@
-"""Reference models: how to fetch or export each, and the counts that it fuses to. `python -m trtfuse.models` lists them."""
+"""Reference models: how to fetch or export each, and the counts that it fuses to."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,9 +8,7 @@ from pathlib import Path
 class Reference:
     name: str
     repository: str  # on Hugging Face
-    loader: str | None = (
-        None  # the class of `transformers` that it is exported from, if the repository has no ONNX file
-    )
+    loader: str | None = None  # the class of `transformers` to export, if the repository has no ONNX file
     inputs: tuple[str, ...] = ("input_ids", "attention_mask")
     attention: str | None = None  # its `attn_implementation`, where the default does not export
 

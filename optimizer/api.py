@@ -69,8 +69,8 @@ def optimize(
     progress: Progress = silent,
 ) -> Result:
     """Fuse a model and hold the result to it. `model` is never changed; `docs/usage.md` has the options."""
-    sizes, lists = Sizes(None, seq, None, varlen), map(several, (keep_fp32, skip, before, after))
-    options = Options(precision, varlen, target, sizes.longest, jit, samples, *lists, dump=dump)  # type: ignore[misc]
+    sizes, lists = Sizes(None, seq, None, varlen), (several(keep_fp32), several(skip), several(before), several(after))
+    options = Options(precision, varlen, target, sizes.longest, jit, samples, *lists, dump)
     return run_pipeline(Pipeline(read_model(model), options), sizes, verify, progress)
 
 
@@ -104,13 +104,8 @@ def _asks_nothing_new(pipeline: Pipeline) -> bool:
     nodes = pipeline.source.proto.graph.node
     is_jit = any(attribute.name == "aot" and not attribute.i for node in nodes for attribute in node.attribute)
     fused = sum(node.domain == "trtfuse" for node in nodes)
-    same = (earlier.precision, earlier.varlen, earlier.target, is_jit) == (
-        now.precision,
-        now.varlen,
-        now.target,
-        options.jit,
-    )
-    return same and (now.target == "native" or fused >= sum(pipeline.counts.values()))
+    same = (earlier.precision, earlier.varlen, earlier.target) == (now.precision, now.varlen, now.target)
+    return same and is_jit == options.jit and (now.target == "native" or fused >= sum(pipeline.counts.values()))
 
 
 def build(
@@ -143,11 +138,9 @@ def build(
     sizes = Sizes(batch, seq, tokens, varlen, (min_shapes, opt_shapes, max_shapes))
     archs, limit = parse_gpus(gpus), parse_bytes(workspace)
     flavour = choose_flavour(wants_gpus=bool(archs))
-    target, lists = (
-        target or ("plugin" if flavour == FULL else "native"),
-        map(several, (keep_fp32, skip, before, after)),
-    )
-    options = Options(precision, varlen, target, sizes.longest, jit, samples, *lists, dump=dump)  # type: ignore[misc]
+    target = target or ("plugin" if flavour == FULL else "native")
+    lists = several(keep_fp32), several(skip), several(before), several(after)
+    options = Options(precision, varlen, target, sizes.longest, jit, samples, *lists, dump)
     _require_buildable(flavour, options.target, options.varlen, archs)
     source = read_model(model)
     for path in (output, metadata_path(output)):
@@ -204,10 +197,8 @@ def verify(
                 packing = None if obstacle(graph) else packing_of(graph)
         signature = graph.signature
         sample = signature.feed(signature.sizes(1, 1), "right")
-        names, wanted = (
-            sorted(tensor.name for tensor in interface.inputs),
-            sorted(packing.pack(sample) if packing else sample),
-        )
+        names = sorted(tensor.name for tensor in interface.inputs)
+        wanted = sorted(packing.pack(sample) if packing else sample)
         if names != wanted:
             raise CheckFailed(f"verification failed: the inputs are {names}, not {wanted}")
         longest = None if backend.is_slow else min(filter(None, (signature.longest, interface.longest)), default=None)

@@ -1,4 +1,4 @@
-"""Turn what a user gives for an input into the array that the model takes. Values are converted, never reinterpreted."""
+"""Turn a user's input into the array that the model takes. Values are converted, never reinterpreted."""
 
 from typing import Any
 

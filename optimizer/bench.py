@@ -53,9 +53,9 @@ def compare_speed(
         else list(_batches(signature, count, lengths))
     )
     real, places = np.array([_tokens(signature, feed) for feed in feeds]).T
-    notes = ["This model masks its padding, so --varlen packed can skip that work."] * (
-        varlen == "off" and pipeline.varlen_applies
-    )
+    notes = []
+    if varlen == "off" and pipeline.varlen_applies:
+        notes.append("This model masks its padding, so --varlen packed can skip that work.")
 
     with contextlib.ExitStack() as stack:
         folder, sessions = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trtfuse-"))), {}
@@ -84,9 +84,8 @@ def compare_speed(
         }
         for name, times in seconds.items()
     ]
-    notes += ["No GPU was found, so these are CPU times, and say nothing of TensorRT or the kernels."] * (
-        not gpu_arch()
-    )
+    if not gpu_arch():
+        notes.append("No GPU was found, so these are CPU times, and say nothing of TensorRT or the kernels.")
     return {
         "format": FORMAT,
         "runs": runs,

@@ -41,7 +41,8 @@ class Comparison:
         return sorted(self.report.missed, key=lambda miss: miss.family not in self.drops)
 
     def change(self, family: str) -> str:
-        return f"{family} {'fell' if family in self.drops else 'rose'} from {self.expected[family]} to {self.report.counts[family]}"
+        verb = "fell" if family in self.drops else "rose"
+        return f"{family} {verb} from {self.expected[family]} to {self.report.counts[family]}"
 
 
 def check(
@@ -53,7 +54,7 @@ def check(
     before: Sequence[UserPass] = (),
     after: Sequence[UserPass] = (),
 ) -> Report:
-    """Raises `CheckFailed` if fewer nodes fuse than `expect`, a counts file or a mapping. `update` rewrites the file."""
+    """Raises `CheckFailed` if fewer nodes fuse than `expect`, a counts file or a mapping. `update` rewrites it."""
     comparison = compare(model, expect, update, verify, before, after)
     if comparison.failed:
         lines = [*map(comparison.change, comparison.drops), *map(str, comparison.missed)]
@@ -100,7 +101,6 @@ def _valid(counts: object, where: str) -> dict[str, int]:
         if family not in FAMILIES:
             raise Error(f"{where} names the unknown family {family!r}; the families are {', '.join(FAMILIES)}")
         if not (type(count) is int or (isinstance(count, float) and count.is_integer())) or count < 0:
-            raise Error(
-                f"{where} gives {family} the count {json.dumps(count, default=repr)}; it must be a whole number, 0 or more"
-            )
+            shown = json.dumps(count, default=repr)
+            raise Error(f"{where} gives {family} the count {shown}; it must be a whole number, 0 or more")
     return {family: int(count) for family, count in counts.items()}

@@ -43,7 +43,9 @@ def _require_matching_types(model: onnx.ModelProto) -> None:
         return
     graph = onnx.GraphProto(node=model.graph.node, input=model.graph.input, initializer=model.graph.initializer)
     try:
-        onnx.shape_inference.infer_shapes(onnx.ModelProto(graph=graph, opset_import=model.opset_import, ir_version=model.ir_version), check_type=True)
+        onnx.shape_inference.infer_shapes(
+            onnx.ModelProto(graph=graph, opset_import=model.opset_import, ir_version=model.ir_version), check_type=True
+        )
     except onnx.shape_inference.InferenceError as error:
         if "inconsistent type" in str(error):
             raise Error(f"the export is at fault: {one_line(error)}; export it in fp32, and use --precision") from None

@@ -1,6 +1,7 @@
 """Find the first tensor at which a result that failed verification leaves its source."""
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from trtfuse.graph_runner import GraphRunner, RunFailed
 from trtfuse.pipeline import Pipeline
@@ -12,7 +13,7 @@ def first_divergence(pipeline: Pipeline, trial: Trial, precision: str) -> str | 
     """Its name in the source, with the node that writes it there."""
     graph, packing = pipeline.graph, pipeline.graph.packing
     writers = {name: node for node in pipeline.source.proto.graph.node for name in node.output}
-    taps = {}
+    taps: dict[str, gs.Tensor] = {}
     for node in graph.nodes():
         for tensor in node.outputs:
             if (name := graph.source_name(tensor)) in writers and graph.is_activation(tensor):

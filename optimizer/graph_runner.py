@@ -47,7 +47,7 @@ def onnxruntime_session(
 
 
 class GraphRunner:
-    """Weights are fed as inputs, so the runtime holds no copy of them. `taps` are tensors to give beside the outputs."""
+    """Weights are fed as inputs, so the runtime holds no copy of them. `taps` are further tensors to give."""
 
     def __init__(self, model: LightModel, taps: Sequence[str] = ()) -> None:
         light, self._weights = model.weights_as_inputs(), model.weights

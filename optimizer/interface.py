@@ -1,4 +1,4 @@
-"""What a result takes and gives. A fused file and an engine's metadata both record it; `docs/formats.md` has the form."""
+"""What a result takes and gives. A fused file and an engine's metadata record it, as in `docs/formats.md`."""
 
 import math
 from collections.abc import Mapping, Sequence

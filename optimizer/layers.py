@@ -52,7 +52,7 @@ def layers_of(pipeline: Pipeline) -> list[Layer]:
     graph, source = pipeline.graph, import_graph(pipeline.source)
     tensors = {tensor.name: tensor for node in source.nodes for tensor in node.outputs}
     nodes = [node for node in graph.nodes() if graph.is_activation(node.outputs[0])]
-    titles, layers, told = _titles(graph, nodes), {}, set()
+    titles, layers, told = _titles(graph, nodes), dict[str, Layer](), set()
     open_groups: dict[str, Group] = {}
     for node in nodes:
         layer = layers.setdefault(titles[id(node)], Layer(titles[id(node)]))

@@ -34,6 +34,11 @@ def require_sane(model: onnx.ModelProto) -> None:
     if count > MAX_NODES:
         raise Unsupported(f"the model has {count} nodes, and the limit is {MAX_NODES}; export it in parts")
 
+    graph = model.graph
+    texts = [model.producer_name, model.producer_version, model.domain, model.doc_string, graph.name, graph.doc_string]
+    texts += [named.name for named in (*graph.input, *graph.output, *graph.initializer)]
+    if not all(isinstance(text, str) for text in texts):
+        raise _faulty("a name or a description in it is not UTF-8")
     stored = {tensor.name for tensor in model.graph.initializer}
     for info in model.graph.input:
         dims = [dim.dim_value for dim in info.type.tensor_type.shape.dim if dim.dim_value > 0]

@@ -78,7 +78,7 @@ class Sizes:
         _require_length(max((found.most for found in self.ranges["seq"]), default=0), signature.longest)
 
     def profiles(self, interface: Interface) -> list[Profile]:
-        """An axis takes its range from the shapes of any input that has it, else from its own option, else a default."""
+        """An axis takes its range from the shapes of an input with it, else from its own option, else a default."""
         if self.ranges[TOKENS] and not interface.packing:
             raise Error("tokens applies only with varlen packed")
         cap, named = interface.longest or 512, self._named_axes(interface)
@@ -94,7 +94,8 @@ class Sizes:
         return profiles
 
     def _named_axes(self, interface: Interface) -> dict[str, Range]:
-        specs, axes = {spec.name: spec.shape or [] for spec in interface.inputs}, {}
+        specs = {spec.name: spec.shape or [] for spec in interface.inputs}
+        axes: dict[str, Range] = {}
         for name, shapes in self.shapes.items():
             if name not in specs:
                 raise Error(f"the shapes name {name!r}, and the engine's inputs are {', '.join(specs)}")

@@ -58,9 +58,8 @@ class Session:
         results = {name: _joined(specs[name], request, parts, pieces) for name in specs if name not in direct}
         for name in buffers.keys() & results.keys():
             if shapes[name] is None and buffers[name].layout.shape != results[name].shape:
-                raise Error(
-                    f"out[{name!r}] has shape {list(buffers[name].layout.shape)}, and the output has {list(results[name].shape)}"
-                )
+                given, wanted = list(buffers[name].layout.shape), list(results[name].shape)
+                raise Error(f"out[{name!r}] has shape {given}, and the output has {wanted}")
         for name, value in results.items():
             if name not in buffers:
                 results[name] = request.present(name, value)

@@ -71,8 +71,8 @@ def verify_result(source: Pipeline, reference: GraphRunner, subject: Subject) ->
     if not found:
         raise Error("cannot verify: no generated input suits the result and gives finite outputs in the source")
     distances = [apart for some in found.values() for apart in some]
-    error, cosine = max(apart.error for apart in distances), min(apart.cosine for apart in distances)
-    return Verification(subject.ran, subject.on, list(found), error, TOLERANCE[precision], cosine, MIN_COSINE)
+    worst, cosine = max(apart.error for apart in distances), min(apart.cosine for apart in distances)
+    return Verification(subject.ran, subject.on, list(found), worst, TOLERANCE[precision], cosine, MIN_COSINE)
 
 
 def _in_a_bucket(packed: Arrays, packing: Packing) -> dict[str, np.ndarray]:

@@ -36,7 +36,7 @@ class Gelu(OpRun):
         return ((0.5 * z * (1 + np.asarray(curve, np.float64))).astype(x.dtype),)
 
 
-def evaluator(proto: Any) -> ReferenceEvaluator:
+def evaluator(proto: Any) -> Any:
     """ONNX's NumPy evaluator for a model without local functions, or for a function."""
     return ReferenceEvaluator(proto, new_ops=[Erf, Gelu])
 
@@ -82,7 +82,8 @@ class Operation:
         del function.attribute[:]
         return evaluator(function)
 
-    def run(self, arrays: Sequence[np.ndarray | None]) -> list[np.ndarray]:
+    def run(self, arrays: Sequence[np.ndarray | None]) -> list[Any]:
+        """Arrays, or a list of them for a sequence."""
         given = [array for array in arrays if array is not None]
         with np.errstate(all="ignore"):
             results = self._evaluator.run(None, dict(zip(self._evaluator.input_names, given)), attributes={})

@@ -41,7 +41,8 @@ def _fuse(graph: Graph, product: gs.Node, merged: Merged) -> None:
 
 
 def _factor(graph: Graph, tensor: gs.Tensor, product: gs.Node) -> _Factor | None:
-    if graph.only_reader(tensor) is not product or graph.shapes(tensor) != graph.shapes(product.outputs[0]):
+    shapes = graph.shapes(product.outputs[0])
+    if graph.only_reader(tensor) is not product or graph.shapes(tensor) != shapes:
         return None
     activation, tensor = _activation(tensor)
     base, swapped, columns = next(views(graph, tensor), View(tensor))

@@ -107,7 +107,7 @@ class Graph:
         return self.add_node(node.op, inputs, {**node.attrs, **attrs}, len(node.outputs), node.domain)
 
     def inline(self, steps: Iterable[NodeProto], tensors: dict[str, gs.Tensor]) -> None:
-        """Add the nodes of a function's body, less what adds nothing. `tensors` holds its inputs, and gains the rest."""
+        """Add a function's nodes, less what adds nothing. `tensors` holds its inputs, and gains the rest."""
         for step in steps:
             inputs = [tensors[name] for name in step.input]
             adds_zero = step.op_type == "Add" and isinstance(inputs[1], gs.Constant) and not inputs[1].values.any()

@@ -55,7 +55,7 @@ def _collapse(graph: Graph, node: gs.Node) -> None:
 
 
 def _split_heads_last(graph: Graph, end: gs.Tensor) -> bool:
-    """Q, K or V, cut from one projection after its heads were split  ->  cut first. TensorRT-RTX crashes on the former."""
+    """Q, K or V, cut from one projection after heads were split  ->  cut first. TensorRT-RTX crashes on the former."""
     if not is_layout(graph, end.inputs[0]):
         return False
     by_token = graph.add("Transpose", end, perm=list(BY_HEAD))

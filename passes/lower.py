@@ -31,17 +31,15 @@ def _lower(graph: Graph, node: gs.Node) -> None:
 
 
 def _norm(graph: Graph, node: gs.Node, op: NormOp) -> list[gs.Tensor]:
-    """TensorRT's LayerNorm takes its statistics in fp32 by itself. An RMSNorm is cast up, since it squares its input."""
+    """TensorRT's LayerNorm takes its statistics in fp32. An RMSNorm is cast up, since it squares its input."""
     terms, weights = node.inputs[: -len(op.weights)], node.inputs[-len(op.weights) :]
     if isinstance(op, EmbedNorm):
         terms = [graph.add("Gather", table, ids, axis=0) for ids, table in zip(terms, terms[op.tables :])]
     widest = max(map(graph.dtype, terms), key=lambda dtype: dtype.itemsize)
     total = functools.reduce(lambda a, b: graph.add("Add", a, b), [_as(graph, term, widest) for term in terms])
     inside = widest if widest == graph.dtype(weights[0]) and not op.rms else np.dtype(np.float32)
-    norm, inputs = (
-        "RMSNormalization" if op.rms else "LayerNormalization",
-        [_as(graph, x, inside) for x in (total, *weights)],
-    )
+    norm = "RMSNormalization" if op.rms else "LayerNormalization"
+    inputs = [_as(graph, x, inside) for x in (total, *weights)]
     normed = graph.add(norm, *inputs, axis=-1, epsilon=node.attrs["epsilon"])
     return [_as(graph, new, graph.dtype(old)) for new, old in zip((normed, total), node.outputs)]
 

@@ -50,7 +50,7 @@ def name_mask(graph: Graph, bias: gs.Tensor, scores: Shapes) -> Mask | None:
 
 
 def is_exact(graph: Graph, bias: gs.Tensor, scores: Shapes, mask: Mask) -> bool:
-    """Whether the name holds for padded queries too, under right padding. Exporters disagree on those that see no key."""
+    """Whether the name holds for padded queries too, under right padding. Exporters differ where they see no key."""
     sample = _sample(graph, graph.probes[0], bias, scores[0], mask.padding)
     return mask.before < 0 and bool(sample.visible.any(-1).all())
 
@@ -101,7 +101,7 @@ def _input(graph: Graph, padding: Padding) -> gs.Tensor:
 def _sample(graph: Graph, probe: Probe, bias: gs.Tensor, shape: Sequence[int], padding: Padding | None) -> _Sample:
     batch, _, queries, keys = shape
     real = real_at(graph, probe, padding) if padding else np.ones((batch, keys), bool)
-    real_query = real if queries == keys else real.any(1, keepdims=True)
+    real_query = real if queries == keys else np.asarray(real.any(1, keepdims=True))
     ahead = np.arange(keys, dtype=np.int32) - np.arange(queries, dtype=np.int32)[:, None]
     return _Sample(probe.value(bias), real[:, None, None, :], real_query[:, None, :, None], ahead)
 

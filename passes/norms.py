@@ -90,7 +90,7 @@ def _starts(graph: Graph, root: gs.Node) -> list[gs.Tensor]:
 
 def _ends(graph: Graph, root: gs.Node, x: gs.Tensor) -> list[gs.Tensor]:
     """The tensors of x's size that follow the root and are computed from x alone."""
-    region, inside, after = [x], {id(x)}, set()
+    region, inside, after = [x], {id(x)}, set[int]()
     for tensor in region:
         for node in readers(tensor):
             closed = all(id(t) in inside or graph.levels.of(t) <= Level.SHAPE for t in node.inputs)
@@ -166,7 +166,7 @@ def _complete(graph: Graph, node: gs.Node) -> None:
     weights = []
     for tensor in node.inputs[1 : 3 if given(node, 2) else 2]:
         value = graph.fixed(tensor)
-        if value is None or (value.size > 1 and value.size != value.shape[-1]):
+        if value is None or (value.size != 1 and (value.size, value.shape[-1]) != (width, width)):
             return
         weights.append(tensor if tensor.shape == (width,) else np.broadcast_to(value.ravel(), width))
     if node.op == "LayerNormalization" and len(weights) == 1:

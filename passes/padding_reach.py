@@ -56,7 +56,7 @@ def first_reached(graph: Graph, padding: Padding, packed_nodes: Collection[int],
 
 def free_axes(graph: Graph) -> list[str]:
     """Of "batch" and "seq", those along which a runtime may pad the inputs without changing a result."""
-    signature, free = graph.signature, []
+    signature, free = graph.signature, list[str]()
     if len(signature.paddings) > 1 or not set(signature.axes) <= {BATCH, SEQ}:
         return []
     seq = axis_sizes(graph, SEQ)[1] if SEQ in signature.axes else 1

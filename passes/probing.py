@@ -117,7 +117,7 @@ def _working_samples(graph: Graph, nodes: Sequence[gs.Node], axes: dict[_Key, Ax
 
 
 def _separate_axes(graph: Graph, nodes: Sequence[gs.Node], axes: dict[_Key, Axis], batch: int, seq: int) -> None:
-    """Some exporters name every axis apart, so names prove nothing. Axes are separate if the model runs with them so."""
+    """Some exporters name every axis apart, so names prove nothing. Axes are separate if the model runs so."""
     for shared in (SEQ, BATCH):
         keys = [key for key, axis in axes.items() if axis == shared][1 : _MAX_GROUPS + 1]
         groups = [group for count in range(1, len(keys) + 1) for group in itertools.combinations(keys, count)]

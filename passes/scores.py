@@ -50,7 +50,9 @@ def steps_from_product(graph: Graph, scores: gs.Tensor, depth: int = 0) -> list[
     if node is not None and is_product(graph, node):
         return [Step(node)]
     refusal = Declined(f"its scores pass through {describe_writer(scores)}, which neither scales nor masks them")
-    for place in _score_places(graph, node) if node is not None and depth < _MAX_STEPS else ():
+    if node is None or depth >= _MAX_STEPS:
+        raise refusal
+    for place in _score_places(graph, node):
         try:
             return [*steps_from_product(graph, node.inputs[place], depth + 1), Step(node, place)]
         except Declined as reason:
@@ -104,7 +106,7 @@ def replay_bias(graph: Graph, steps: list[Step], glue_only: bool = False) -> gs.
 
 def weights_to_product(graph: Graph, softmax: gs.Node) -> Weights:
     """Only layouts and guards against NaN may come between, and nothing else may read the weights."""
-    tensor, nodes, zeroed = softmax.outputs[0], [], []
+    tensor, nodes, zeroed = softmax.outputs[0], list[gs.Node](), list[gs.Tensor]()
     while True:
         others = [node for node in readers(tensor) if not is_op(node, "IsNaN")]
         tests = [node.outputs[0] for node in readers(tensor) if is_op(node, "IsNaN")]

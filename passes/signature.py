@@ -91,7 +91,7 @@ class Signature:
             rng, shape = np.random.default_rng([seed, index]), spec.shape(sizes)
             padding = next((padding for padding in self.paddings if padding.input == spec.name), None)
             if spec.role == "data":
-                value = rng.normal(size=shape)
+                value: np.ndarray = rng.normal(size=shape)
             elif spec.role == "mask" and len(shape) < 2:  # lengths, or a switch
                 value = rng.integers(1, sizes.get(SEQ, 1) + 1, shape)
             else:
@@ -130,7 +130,7 @@ def _spread(shape: tuple[int, ...], pattern: Pattern, seed: int) -> np.ndarray:
     if max(shape[1:]) == math.prod(shape[1:]):
         return real_tokens(shape[0], max(shape[1:]), pattern, seed).reshape(shape)
     keys = real_tokens(shape[0], shape[-1], pattern, seed).reshape(shape[0], *[1] * (len(shape) - 2), -1)
-    return keys & (np.random.default_rng(seed).random(shape) > 0.3) | np.eye(*shape[-2:], dtype=bool)
+    return keys & (np.random.default_rng(seed).random(shape) > 0.3) | np.eye(shape[-2], shape[-1], dtype=bool)
 
 
 def _ids(

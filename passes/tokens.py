@@ -125,7 +125,7 @@ def _layout(graph: Graph, node: gs.Node, source: Tokens, outputs: list[Tokens]) 
             columns = np.searchsorted(start[0], found[0]).clip(max=width - 1) if columns is None else columns
             if not np.array_equal(start[:, columns], found):
                 return None
-        picks.append(columns)
+        picks.append(np.asarray(columns))
 
     def build(x: gs.Tensor, columns: np.ndarray, rest: tuple[int, ...]) -> gs.Tensor:
         have = source.rest

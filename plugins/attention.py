@@ -203,7 +203,7 @@ class FusedAttention(PluginOp):
         constants["REACH"] = shape["relative"][1] // 2 if self.bias == "Relative" else 0
         constants |= {"BLOCK_M": tile.queries, "BLOCK_N": tile.keys, "BLOCK_D": block_d}
         grid = (tiles(queries, tile.queries), attrs["heads"], batch)
-        return Launch("attention", grid, scalars, constants, tile.warps, tile.stages)
+        return Launch("attention", grid, scalars, constants, tile.warps, tile.stages, tile.registers)
 
 
 VARIANTS = [

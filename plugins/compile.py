@@ -29,6 +29,7 @@ class Kernel:
     ptx: str = field(repr=False)
     threads: int
     shared: int
+    stages: int
 
 
 def compile_kernel(op: PluginOp, operands: Sequence[Operand], launch: Launch, arch: int) -> Kernel:
@@ -39,9 +40,12 @@ def compile_kernel(op: PluginOp, operands: Sequence[Operand], launch: Launch, ar
         )
     types = {name: f"*{triton_type(x.dtype)}" for name, x in zip((*op.inputs, *op.outputs), operands)}
     types |= dict.fromkeys(launch.scalars, "i32")
-    return _compile(
-        launch.kernel, tuple(types.items()), tuple(launch.constants.items()), launch.warps, launch.stages, arch
-    )
+    variant = launch.kernel, tuple(types.items()), tuple(launch.constants.items()), arch
+    for stages in range(launch.stages, 0, -1):  # another Triton or head size may need more memory than the tuned one
+        kernel = _compile(*variant, launch.warps, stages, launch.registers)
+        if kernel.shared <= MAX_SHARED:
+            return kernel
+    raise Unsupported(f"{kernel.name} needs {kernel.shared} bytes of shared memory on sm_{arch}, over {MAX_SHARED}")
 
 
 @functools.cache
@@ -49,12 +53,14 @@ def _compile(
     name: str,
     types: tuple[tuple[str, str], ...],
     constants: tuple[tuple[str, Any], ...],
+    arch: int,
     warps: int,
     stages: int,
-    arch: int,
+    registers: int | None,
 ) -> Kernel:
     function = KERNELS[name]
-    signature, values, attrs = {}, {}, {}
+    signature, values = {}, {}
+    attrs: dict[tuple[int, ...], Any] = {}
     for index, (parameter, kind) in enumerate(by_parameter(function.arg_names, dict(types)).items()):
         signature[parameter] = kind or "constexpr"
         if kind is None:
@@ -63,7 +69,7 @@ def _compile(
             attrs |= {(index, part): _ALIGNED for part in range(len(kind))}
         elif kind.startswith("*"):
             attrs[index,] = _ALIGNED
-    options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+    options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers, "enable_fp_fusion": True}
     options |= {"ptx_version": _PTX_VERSION} if arch <= 120 else {}
     with _lock, triton.knobs.compilation.scope():
         triton.knobs.compilation.disable_line_info = True  # it would put this machine's paths into the engine
@@ -71,10 +77,9 @@ def _compile(
     found = compiled.metadata
     if found.global_scratch_size or found.profile_scratch_size:
         raise Unsupported(f"Triton {triton.__version__} wants scratch memory for {name}, and a plugin has none")
-    if found.shared > MAX_SHARED:
-        raise Unsupported(f"{name} needs {found.shared} bytes of shared memory on sm_{arch}; a plugin has {MAX_SHARED}")
     count = sum(kind.startswith("*") or kind == "i32" for _, kind in types)
-    return Kernel(found.name, _first_parameters(compiled.asm["ptx"], count), 32 * found.num_warps, found.shared)
+    ptx = _first_parameters(compiled.asm["ptx"], count)
+    return Kernel(found.name, ptx, 32 * found.num_warps, found.shared, stages)
 
 
 def _first_parameters(ptx: str, count: int) -> str:

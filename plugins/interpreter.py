@@ -103,7 +103,7 @@ def _serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     _round_to_nearest()
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         request = pickle.load(sys.stdin.buffer)
         try:
             reply: object = _run(*request)

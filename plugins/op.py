@@ -34,6 +34,7 @@ class Launch:
     constants: dict[str, Any]
     warps: int
     stages: int = 1
+    registers: int | None = None  # the most that a thread may use
 
 
 @dataclass(frozen=True)

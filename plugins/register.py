@@ -7,6 +7,7 @@ PTX from Python. TensorRT reads each callback's signature and annotations, so th
 import importlib
 import inspect
 import threading
+import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -61,8 +62,8 @@ def _register(trtp: Any, op: PluginOp) -> None:
         launch_op(op, inputs, attrs, [tensor.data_ptr for tensor in (*tensors, *outputs)], stream, _arch())
 
     descs = dict.fromkeys(op.inputs, trtp.TensorDesc) | op.attributes
-    outputs = tuple[(trtp.TensorDesc,) * len(op.outputs)]  # type: ignore[misc]
-    kernel_and_launch = tuple[str, str, trtp.KernelLaunchParams, trtp.SymExprs]  # type: ignore[name-defined]
+    outputs = types.GenericAlias(tuple, (trtp.TensorDesc,) * len(op.outputs))
+    kernel_and_launch = types.GenericAlias(tuple, (str, str, trtp.KernelLaunchParams, trtp.SymExprs))
     trtp.register(plugin_id)(_signed(describe, descs, (), outputs))
     trtp.aot_impl(plugin_id)(_signed(ahead_of_time, descs, ("outputs", "tactic"), kernel_and_launch))
     tensors = dict.fromkeys(op.inputs, trtp.Tensor) | op.attributes

@@ -1,4 +1,4 @@
-"""SkipNorm: `norm(x + residual)`, in gamma's type. The sum, where it is kept, has the residual's, which may be wider."""
+"""SkipNorm: `norm(x + residual)`, in gamma's type. A kept sum has the residual's, which may be wider."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -17,6 +17,7 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int  # a thread. Left to itself, the assembler spills a few to fit one more block on a multiprocessor.
 
 
 class Key(NamedTuple):

@@ -24,11 +24,15 @@ def ops(model):
 
 def graph(text, opset=20, **weights):
     """A weight is an array, or the shape of a random one."""
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1, "custom": 1]> g {text}')
+    model = onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1, "custom": 1]> g {text}'
+    )
     rng = np.random.default_rng(0)
     for name, value in weights.items():
         array = rng.normal(size=value) if isinstance(value, tuple) else np.asarray(value)
-        model.graph.initializer.append(numpy_helper.from_array(array.astype("f") if array.dtype.kind == "f" else array, name))
+        model.graph.initializer.append(
+            numpy_helper.from_array(array.astype("f") if array.dtype.kind == "f" else array, name)
+        )
     return model
 
 
@@ -41,7 +45,10 @@ def assert_close(got, want, tolerance=1e-4):
 def packed(inputs, real):
     lengths = real.sum(1)
     rows = {name: value[real] for name, value in inputs.items() if name == "ids"}
-    return rows | {"cu_seqlens": np.cumsum([0, *lengths]).astype(np.int32), "max_seqlen": np.zeros(lengths.max(), np.int32)}
+    return rows | {
+        "cu_seqlens": np.cumsum([0, *lengths]).astype(np.int32),
+        "max_seqlen": np.zeros(lengths.max(), np.int32),
+    }
 
 
 def assert_same_encoder(source, result, varlen="off", tolerance=1e-4):
@@ -59,7 +66,10 @@ def assert_same_encoder(source, result, varlen="off", tolerance=1e-4):
 
 def assert_same_on_noise(source, result):
     rng, sizes = np.random.default_rng(1), {"b": 2, "s": 6, "t": 9}
-    shapes = {info.name: [d.dim_value or sizes[d.dim_param] for d in info.type.tensor_type.shape.dim] for info in source.graph.input}
+    shapes = {
+        info.name: [d.dim_value or sizes[d.dim_param] for d in info.type.tensor_type.shape.dim]
+        for info in source.graph.input
+    }
     inputs = {name: rng.normal(size=shape).astype("f") for name, shape in shapes.items()}
     got = run(result, inputs)
     for name, value in run(source, inputs).items():

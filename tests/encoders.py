@@ -162,7 +162,11 @@ class _Builder:
         if spec.mask == "outer":
             visible = op("And", visible, op("Unsqueeze", self.real, [1, 3]))
         if spec.band != "all":
-            visible = op("And", visible, op("LessOrEqual", *((self.ahead, 0) if spec.band == "causal" else (op("Abs", self.ahead), 3))))
+            visible = op(
+                "And",
+                visible,
+                op("LessOrEqual", *((self.ahead, 0) if spec.band == "causal" else (op("Abs", self.ahead), 3))),
+            )
         fill = -3.0 if spec.mutation == "weak mask" else float(np.finfo("f").min) if spec.mask == "lowest" else -1e4
         if spec.mask == "where":
             return op("Where", visible, scores, fill)
@@ -191,14 +195,20 @@ class _Builder:
             branch = f"g () => (float[batch, seq, {self.width}] r) {{ r = Neg({total}) }}"
             test = self.op("Greater", self.length, 0)
             inner = f"If<then_branch = {branch}, else_branch = {branch.replace('Neg', 'Abs')}>"
-            self.output("total", self.op(inner, test) if self.spec.mutation == "captured" else total, f"batch, seq, {self.width}")
+            self.output(
+                "total",
+                self.op(inner, test) if self.spec.mutation == "captured" else total,
+                f"batch, seq, {self.width}",
+            )
         return total if self.spec.prenorm else self.norm(total)
 
     def pool(self, x):
         op, kind = self.op, self.spec.head
         real = op("Unsqueeze", self.real, [2])
         if kind == "first":
-            return op("Tanh", op("MatMul", op("Gather<axis = 1>", x, 0), self.normal(self.width, self.width, scale=0.2)))
+            return op(
+                "Tanh", op("MatMul", op("Gather<axis = 1>", x, 0), self.normal(self.width, self.width, scale=0.2))
+            )
         if kind == "max":
             return op("ReduceMax<keepdims = 0>", op("Where", real, x, -1e4), [1])
         if kind == "unmasked mean":
@@ -214,7 +224,10 @@ class _Builder:
         self.length = op("Gather", op("Shape", "ids"), 1)
         positions = op("Range", 0, self.length, 1)
         self.ahead = op("Sub", positions, op("Unsqueeze", positions, [1]))
-        rows = [op("Gather", self.normal(height, self.width), ids) for height, ids in ((VOCAB, "ids"), (POSITIONS, positions))]
+        rows = [
+            op("Gather", self.normal(height, self.width), ids)
+            for height, ids in ((VOCAB, "ids"), (POSITIONS, positions))
+        ]
         x = op("Add", *rows) if spec.prenorm else self.norm(op("Add", *rows))
         for _ in range(spec.layers):
             x = self.block(self.block(x, self.attention), self.ffn)

@@ -63,7 +63,9 @@ def test_external_data(refuses, tmp_path, cause):
     if cause == "too short":
         data.write_bytes(data.read_bytes()[:-4])
     elif cause == "outside its folder":
-        next(t for t in model.graph.initializer if t.external_data).external_data[0].value = f"../{tmp_path.name}/weights"
+        next(t for t in model.graph.initializer if t.external_data).external_data[
+            0
+        ].value = f"../{tmp_path.name}/weights"
     else:
         data.unlink()
     assert refuses(model, "weights", cause)
@@ -76,7 +78,7 @@ def test_external_data(refuses, tmp_path, cause):
         ("y = Add(x, nowhere)", "'nowhere', which nothing writes"),
         ("y = Relu(x) y = Neg(x)", "written twice"),
         ("[half] y = Add(x)", "'half' is invalid"),
-        ("[gap] y = Sum(x, \"\", x)", "'gap' leaves an input out"),
+        ('[gap] y = Sum(x, "", x)', "'gap' leaves an input out"),
         ("[wrong] y = MatMul(x, w)", "wrong"),
     ],
 )
@@ -110,7 +112,9 @@ def test_limits_on_nodes_and_nesting(refuses):
     assert refuses(model, f"{3**12} nodes", str(limits.MAX_NODES))
     body = "y = Relu(x)"
     for _ in range(limits.MAX_NESTING + 1):
-        body = f"y = If<then_branch = t () => (float y) {{ {body} }}, else_branch = e () => (float y) {{ y = Neg(x) }}>(c)"
+        body = (
+            f"y = If<then_branch = t () => (float y) {{ {body} }}, else_branch = e () => (float y) {{ y = Neg(x) }}>(c)"
+        )
     assert refuses(graph(f"{UNARY} {{ {body} }}", c=True), f"more than {limits.MAX_NESTING} deep")
 
 

@@ -29,9 +29,17 @@ def test_a_packed_engine_with_two_profiles(cli, source, tmp_path):
     metadata = json.loads((tmp_path / "model.engine.json").read_text())
     assert status == 0
     assert "Not run   the engine itself" in out
-    assert (metadata["tensorrt"]["flavour"], metadata["gpus"], metadata["precision"]) == ("tensorrt_rtx", ["sm_89"], "fp16")
+    assert (metadata["tensorrt"]["flavour"], metadata["gpus"], metadata["precision"]) == (
+        "tensorrt_rtx",
+        ["sm_89"],
+        "fp16",
+    )
     assert metadata["bytes"] == (tmp_path / "model.engine").stat().st_size
-    assert metadata["profiles"][1] == {"ids": [[17], [64], [192]], "cu_seqlens": [[2], [3], [5]], "max_seqlen": [[17], [32], [48]]}
+    assert metadata["profiles"][1] == {
+        "ids": [[17], [64], [192]],
+        "cu_seqlens": [[2], [3], [5]],
+        "max_seqlen": [[17], [32], [48]],
+    }
 
 
 @pytest.mark.parametrize(("precision", "attention"), [("fp16", 1), ("bf16", 1), ("fp32", 0)])

@@ -55,7 +55,9 @@ def test_other_attention_fits(head_size, dtype, arch):
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("op", [*skip_norm.VARIANTS, EmbedNorm(tables=3), EmbedNorm(True, True, 1)], ids=lambda op: op.op_type)
+@pytest.mark.parametrize(
+    "op", [*skip_norm.VARIANTS, EmbedNorm(tables=3), EmbedNorm(True, True, 1)], ids=lambda op: op.op_type
+)
 def test_norms_move_16_bytes_at_a_time(op, arch):
     kernel = compiled(norm_case(op, 1, 8192 if op.rms else 768), arch)
     assert "ld.global.v4" in kernel.ptx

@@ -17,7 +17,9 @@ def assert_fully_fused(result, layers, pooler=False):
     assert "FusedAttentionBias" not in ops(result.model)
 
 
-@pytest.mark.parametrize(("name", "value"), [(name, value) for name, values in SPELLINGS.items() for value in values[1:]])
+@pytest.mark.parametrize(
+    ("name", "value"), [(name, value) for name, values in SPELLINGS.items() for value in values[1:]]
+)
 def test_each_spelling_fuses(name, value):
     source = encoder(**{name: value})
     result = trtfuse.optimize(source, verify=False)

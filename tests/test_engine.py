@@ -141,7 +141,10 @@ def test_an_engine_that_cannot_run_here_names_both_sides(tmp_path):
     trtfuse.build(SOURCE, path, gpus=[89], verify=False)
     fields, plan = json.loads(sidecar.read_text()), path.read_bytes()
     for change, words in (
-        ({"tensorrt": {"flavour": "tensorrt_rtx", "version": "0.1"}}, f"RTX 0.1, .* has TensorRT-RTX {trt.__version__}"),
+        (
+            {"tensorrt": {"flavour": "tensorrt_rtx", "version": "0.1"}},
+            f"RTX 0.1, .* has TensorRT-RTX {trt.__version__}",
+        ),
         ({"tensorrt": {"flavour": "tensorrt", "version": "0.1"}}, "by TensorRT 0.1, and this machine has TensorRT"),
         ({"format": 2}, "format 2, and this version reads 1"),
         ({"profiles": None, "inputs": 5}, "not an engine's metadata"),

@@ -22,7 +22,9 @@ def test_paddle_and_tensorflow(path, varlen, target):
     assert not result.report.missed
     real = np.arange(11) < np.array([[11], [4]])
     given = {"input_ids": np.arange(5, 27).reshape(2, 11), "attention_mask": 1, "token_type_ids": 1}
-    types = {info.name: onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type) for info in source.graph.input}
+    types = {
+        info.name: onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type) for info in source.graph.input
+    }
     inputs = {name: (given[name] * real).astype(dtype) for name, dtype in types.items()}
     name = source.graph.output[0].name
     assert_close(trtfuse.load(result.model).run(inputs)[name][real], run(source, inputs)[name][real])
@@ -35,8 +37,14 @@ def test_a_decoder_with_cross_attention(dynamo, tmp_path):
     class Model(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            sizes = {f"{x}coder_{name}": size for x in ("en", "de") for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 48))}
-            self.inner = transformers.BartModel(transformers.BartConfig(vocab_size=50, d_model=32, max_position_embeddings=40, init_std=0.2, **sizes))
+            sizes = {
+                f"{x}coder_{name}": size
+                for x in ("en", "de")
+                for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 48))
+            }
+            self.inner = transformers.BartModel(
+                transformers.BartConfig(vocab_size=50, d_model=32, max_position_embeddings=40, init_std=0.2, **sizes)
+            )
 
         def forward(self, ids, mask, targets):
             return self.inner(ids, mask, decoder_input_ids=targets, use_cache=False)[0]
@@ -46,12 +54,20 @@ def test_a_decoder_with_cross_attention(dynamo, tmp_path):
     axes = {name: {0: "batch", 1: "out" if name == "targets" else "seq"} for name in names}
     example = torch.full((2, 9), 5), (torch.arange(9) < torch.tensor([[9], [4]])).long(), torch.full((2, 6), 7)
     dynamic = {"dynamic_shapes" if dynamo else "dynamic_axes": axes}
-    program = torch.onnx.export(model, example, tmp_path / "m.onnx", input_names=names, output_names=["y"], dynamo=dynamo, **dynamic)
-    inputs = torch.randint(3, 50, (3, 13)), (torch.arange(13) < torch.tensor([[13], [2], [7]])).long(), torch.randint(3, 50, (3, 4))
+    program = torch.onnx.export(
+        model, example, tmp_path / "m.onnx", input_names=names, output_names=["y"], dynamo=dynamo, **dynamic
+    )
+    inputs = (
+        torch.randint(3, 50, (3, 13)),
+        (torch.arange(13) < torch.tensor([[13], [2], [7]])).long(),
+        torch.randint(3, 50, (3, 4)),
+    )
     for target, runtime in (("native", "onnxruntime"), ("plugin", "kernels")):
         result = trtfuse.optimize(program or tmp_path / "m.onnx", target=target)
         assert result.report.counts["FusedAttention"] == 3
-        assert_close(trtfuse.load(result.model, runtime).run(dict(zip(names, inputs)))["y"], model(*inputs).detach().numpy())
+        assert_close(
+            trtfuse.load(result.model, runtime).run(dict(zip(names, inputs)))["y"], model(*inputs).detach().numpy()
+        )
 
 
 @pytest.mark.hub

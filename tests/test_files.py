@@ -139,7 +139,9 @@ def test_the_same_input_gives_the_same_bytes(tmp_path):
 def test_a_deep_graph_meets_no_recursion_limit():
     nodes = [helper.make_node("Sin" if i % 2 else "Cos", [f"t{i}"], [f"t{i + 1}"]) for i in range(3000)]
     x, y = (helper.make_tensor_value_info(name, 1, ["b", 4]) for name in ("t0", "t3000"))
-    model = helper.make_model_gen_version(helper.make_graph(nodes, "g", [x], [y]), opset_imports=[helper.make_opsetid("", 20)])
+    model = helper.make_model_gen_version(
+        helper.make_graph(nodes, "g", [x], [y]), opset_imports=[helper.make_opsetid("", 20)]
+    )
     assert len(trtfuse.optimize(model).model.graph.node) == 3000
 
 

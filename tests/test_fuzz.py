@@ -51,7 +51,7 @@ def damaged(seed):
     return bytes(data)
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", [*range(200), 321, 1444, 2539])
 def test_a_damaged_graph(seed, tmp_path):
     (path := tmp_path / "model.onnx").write_bytes(damaged(seed))
     try:

@@ -96,7 +96,9 @@ def test_other_scales(scale):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("op", [*skip_norm.VARIANTS, EmbedNorm(), EmbedNorm(True, True, 1), EmbedNorm(tables=5)], ids=lambda op: op.op_type)
+@pytest.mark.parametrize(
+    "op", [*skip_norm.VARIANTS, EmbedNorm(), EmbedNorm(True, True, 1), EmbedNorm(tables=5)], ids=lambda op: op.op_type
+)
 def test_norm_variants(op, dtype):
     checked(norm_case(op, 11, 384, dtype))
 

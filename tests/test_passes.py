@@ -26,8 +26,14 @@ def fused(source, **options):
         ("p = MatMul(x, w)  y = LeakyRelu<alpha = 0.001>(p)", ["FullyConnected", "LeakyRelu"]),
         ("p = MatMul(x, w)  a = Relu(p)  y = Min(a, six)", ["FullyConnectedRelu", "Min"]),
         ("p = MatMul(x, w)  q = MatMul(x, v)  a = Tanh(p)  y = Mul(q, a)", ["FullyConnectedGatedTanh"]),
-        ("p = MatMul(x, w)  q = MatMul(p, v)  a = Tanh(q)  y = Mul(p, a)", ["FullyConnected", "FullyConnectedTanh", "Mul"]),
-        ("p = MatMul(x, wide)  a, b = Split<axis = -1, num_outputs = 2>(p)  g = Gelu(b)  y = Mul(a, g)", ["FullyConnectedGatedGelu"]),
+        (
+            "p = MatMul(x, w)  q = MatMul(p, v)  a = Tanh(q)  y = Mul(p, a)",
+            ["FullyConnected", "FullyConnectedTanh", "Mul"],
+        ),
+        (
+            "p = MatMul(x, wide)  a, b = Split<axis = -1, num_outputs = 2>(p)  g = Gelu(b)  y = Mul(a, g)",
+            ["FullyConnectedGatedGelu"],
+        ),
     ],
 )
 def test_projections(body, left):
@@ -55,7 +61,9 @@ def test_a_spelled_norm_keeps_its_own_epsilon():
     body = """t = Add(x, r)  m = ReduceMean(t, last)  d = Sub(t, m)  q = Mul(d, d)  v = ReduceMean(q, last)
         e = Add(v, epsilon)  root = Sqrt(e)  y = Div(d, root)"""
     for epsilon in (1e-12, 1e-5, 0.3):
-        (node,) = fused(graph(f"{X[:-1]}, float[b, s, 8] r) => {Y} {{{body}}}", last=[-1], epsilon=epsilon)).model.graph.node
+        (node,) = fused(
+            graph(f"{X[:-1]}, float[b, s, 8] r) => {Y} {{{body}}}", last=[-1], epsilon=epsilon)
+        ).model.graph.node
         assert next(a.f for a in node.attribute if a.name == "epsilon") == pytest.approx(epsilon, rel=1e-4)
 
 
@@ -122,7 +130,9 @@ def test_the_rest_fuses_around_an_unknown_op():
 def test_a_scaled_lookup_and_a_sliced_table_are_one_embedding():
     body = """rows = Gather(words, ids)  scaled = Mul(rows, root)  n = Shape<start = 1>(ids)
         places = Slice(positions, zero, n)  t = Add(scaled, places)  y = LayerNormalization(t, g, c)"""
-    source = graph(f"(int32[b, s] ids) => {Y} {{{body}}}", words=(30, 8), positions=(20, 8), root=3.0, zero=[0], g=(8,), c=(8,))
+    source = graph(
+        f"(int32[b, s] ids) => {Y} {{{body}}}", words=(30, 8), positions=(20, 8), root=3.0, zero=[0], g=(8,), c=(8,)
+    )
     result = trtfuse.optimize(source)
     assert "EmbedNorm2" in ops(result.model)
     assert result.report.longest == 20

@@ -34,10 +34,14 @@ def test_an_encoder_has_one_cast_at_its_end(precision, tolerance, target):
 
 
 @pytest.mark.parametrize("target", ["plugin", "native"])
-@pytest.mark.parametrize("changes", [{}, {"mask": "lowest"}, {"mask": "lowest", "mutation": "probabilities out"}, {"mutation": "weak mask"}])
+@pytest.mark.parametrize(
+    "changes", [{}, {"mask": "lowest"}, {"mask": "lowest", "mutation": "probabilities out"}, {"mutation": "weak mask"}]
+)
 def test_a_row_of_nothing_but_padding_stays_finite(changes, target):
     source = encoder(**changes)
-    results = GraphRunner(read_model(trtfuse.optimize(source, "fp16", target=target).model)).run(feed(source, (0, 4))[0])
+    results = GraphRunner(read_model(trtfuse.optimize(source, "fp16", target=target).model)).run(
+        feed(source, (0, 4))[0]
+    )
     assert all(np.isfinite(value).all() for value in results.values())
 
 
@@ -80,7 +84,9 @@ def test_samples_show_an_overflow_that_generated_inputs_miss(tmp_path):
 def test_keep_fp32_overrides():
     result = trtfuse.optimize(encoder(), "fp16", keep_fp32=["FullyConnectedG*"])
     (node,) = [node for node in result.model.graph.node if node.op_type == "FullyConnectedGelu"]
-    assert next(t.data_type for t in result.model.graph.initializer if t.name == node.input[1]) == onnx.TensorProto.FLOAT
+    assert (
+        next(t.data_type for t in result.model.graph.initializer if t.name == node.input[1]) == onnx.TensorProto.FLOAT
+    )
     assert (len(result.report.kept_fp32), result.report.casts) == (1, 3)
     with pytest.raises(trtfuse.Error, match="matches no node"):
         trtfuse.optimize(encoder(), "fp16", keep_fp32="nothing*")
@@ -98,7 +104,10 @@ def test_a_failure_names_the_first_tensor_that_diverges(monkeypatch, varlen):
     first = trtfuse.optimize(source, "fp16").report.kept_fp32[0].tensor
     monkeypatch.setattr(ranges, "LIMIT", np.inf)
     monkeypatch.setattr("trtfuse.passes.precision._Narrowing._fits", lambda self, tensor: True)
-    with np.errstate(over="ignore"), pytest.raises(trtfuse.CheckFailed, match=rf"limits: error 0.02.*diverge is '{first}'"):
+    with (
+        np.errstate(over="ignore"),
+        pytest.raises(trtfuse.CheckFailed, match=rf"limits: error 0.02.*diverge is '{first}'"),
+    ):
         trtfuse.optimize(source, "fp16", varlen)
 
 
@@ -106,7 +115,9 @@ def test_verification_catches_a_pass_that_is_wrong_only_under_left_padding():
     def count_the_mask(graph):
         (node,) = [node for node in graph.nodes if node.op == "FusedAttentionMasked"]
         (length,) = graph.layer(op="ReduceSum", inputs=[node.inputs[3], np.array([1])], outputs=["length"])
-        (ones,) = graph.layer(op="Max", inputs=[node.inputs[3], gs.Constant("one", np.array(1, np.int32))], outputs=["ones"])
+        (ones,) = graph.layer(
+            op="Max", inputs=[node.inputs[3], gs.Constant("one", np.array(1, np.int32))], outputs=["ones"]
+        )
         (column,) = graph.layer(op="CumSum", inputs=[ones, np.array(1)], outputs=["column"])
         (real,) = graph.layer(op="LessOrEqual", inputs=[column, length], outputs=["real"])
         node.inputs[3] = graph.layer(op="Cast", inputs=[real], outputs=["counted"], attrs={"to": 6})[0]

@@ -54,7 +54,9 @@ def create(case, request):
     values = {name: np.array([case.attrs[name]], kinds[kind][0]) for name, kind in case.op.attributes.items()}
     fields = [trt.PluginField(name, values[name], kinds[kind][1]) for name, kind in case.op.attributes.items()]
     asked = getattr(trt.QuickPluginCreationRequest, request)
-    plugin = creator.create_plugin(case.op.op_type, "trtfuse", trt.PluginFieldCollection(fields), trt.TensorRTPhase.BUILD, asked)
+    plugin = creator.create_plugin(
+        case.op.op_type, "trtfuse", trt.PluginFieldCollection(fields), trt.TensorRTPhase.BUILD, asked
+    )
     types = [getattr(trt, x.dtype) for x in case.operands]
     names = {getattr(trt, name): name for name in ("float32", "float16", "bfloat16")}
     results = plugin.get_output_data_types(types, [len(x.shape) for x in case.operands])
@@ -64,8 +66,13 @@ def create(case, request):
 def as_the_builder_sees(case):
     """Only the widths and the weights are static."""
     for name, x in zip(case.op.inputs, case.operands):
-        is_weight, is_wide = name.startswith(("table", "relative", "gamma", "beta")), name in ("q", "k", "v", "x", "residual")
-        yield [lean.Size(size, is_weight or (is_wide and axis == len(x.shape) - 1)) for axis, size in enumerate(x.shape)]
+        is_weight, is_wide = (
+            name.startswith(("table", "relative", "gamma", "beta")),
+            name in ("q", "k", "v", "x", "residual"),
+        )
+        yield [
+            lean.Size(size, is_weight or (is_wide and axis == len(x.shape) - 1)) for axis, size in enumerate(x.shape)
+        ]
 
 
 def ahead_of_time(case):
@@ -79,7 +86,9 @@ def ahead_of_time(case):
     launch, scalars = SimpleNamespace(), lean.Scalars()
     plugin.set_tactic(0)
     plugin.get_launch_params(inputs, described, len(inputs), launch, scalars, lean.Expressions())
-    name, ptx = plugin.get_kernel([d.desc for d in described[: len(inputs)]], [d.desc for d in described[len(inputs) :]])
+    name, ptx = plugin.get_kernel(
+        [d.desc for d in described[: len(inputs)]], [d.desc for d in described[len(inputs) :]]
+    )
     return {
         "results": [(tuple(size.value for size in shape), dtype) for shape, dtype in zip(outputs, dtypes)],
         "grid": (launch.grid_x.value, launch.grid_y.value, launch.grid_z.value),
@@ -111,7 +120,9 @@ def test_every_plugin_is_in_the_registry_with_its_attributes(in_child):
 def test_the_embedded_kernel_is_launched_as_ours_is(in_child, case):
     from trtfuse.plugins.compile import compile_kernel
 
-    attrs = {name: float(np.float32(value)) if isinstance(value, float) else value for name, value in case.attrs.items()}
+    attrs = {
+        name: float(np.float32(value)) if isinstance(value, float) else value for name, value in case.attrs.items()
+    }
     launch, results = case.op.launch(case.operands, attrs, ARCH), case.op.results(case.operands, attrs)
     kernel = compile_kernel(case.op, [*case.operands, *results], launch, ARCH)
     assert in_child(ahead_of_time, case) == {

@@ -42,7 +42,10 @@ def test_the_python_backend_takes_ragged_requests(deploy, tmp_path):
     assert deploy("--batch", "1:4:16").status == 0
     found = config(tmp_path / "models/my_model")
     assert (found.backend, found.max_batch_size, found.HasField("dynamic_batching")) == ("python", 16, True)
-    assert [(t.name, t.dims, t.allow_ragged_batch, t.optional) for t in found.input] == [("ids", [-1], True, False), ("mask", [-1], True, True)]
+    assert [(t.name, t.dims, t.allow_ragged_batch, t.optional) for t in found.input] == [
+        ("ids", [-1], True, False),
+        ("mask", [-1], True, True),
+    ]
     assert [(t.name, t.dims) for t in found.output] == [("total", [-1, 32]), ("pooled", [32])]
     assert_close(trtfuse.load(tmp_path / "models/my_model/1/fused.onnx").run(INPUTS)["pooled"], WANT["pooled"])
 
@@ -90,7 +93,9 @@ def test_requests_run_together_and_a_bad_one_fails_alone(varlen, runs, tmp_path,
     monkeypatch.setattr(session, "run", lambda inputs, run=session.run: calls.append(1) or run(inputs))
     good = [feed(SOURCE, lengths, seq) for lengths, seq in (([3], 3), ([7, 2], 7), ([1], 3))]
     bad = {"ids": np.array([[99]]), "mask": np.array([[1]])}
-    failure, *answers = answer(session, read_metadata(onnx.load(path)).interface, [bad, *(inputs for inputs, _ in good)])
+    failure, *answers = answer(
+        session, read_metadata(onnx.load(path)).interface, [bad, *(inputs for inputs, _ in good)]
+    )
     assert "holds 99" in str(failure)
     assert len(calls) == runs
     for (inputs, real), got in zip(good, answers, strict=True):

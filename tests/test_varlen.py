@@ -10,7 +10,9 @@ from tests.encoders import encoder, feed
 def shapes_of(model, family, inputs):
     names = [node.output[0] for node in model.graph.node if node.op_type.startswith(family)]
     model = onnx.ModelProto.FromString(model.SerializeToString())
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in set(names) - {o.name for o in model.graph.output})
+    model.graph.output.extend(
+        onnx.ValueInfoProto(name=name) for name in set(names) - {o.name for o in model.graph.output}
+    )
     values = run(model, inputs)
     return [values[name].shape for name in names]
 
@@ -44,7 +46,11 @@ def test_a_pooler_reads_packed_rows(head):
 def test_spare_rows_empty_sequences_and_a_loose_bound_change_nothing(head, target):
     source = encoder(head=head)
     model, exact = trtfuse.optimize(source, varlen="packed", target=target).model, packed(*feed(source))
-    loose = {"ids": np.append(exact["ids"], [3] * 20), "cu_seqlens": np.int32([0, 5, 7, 16, 16]), "max_seqlen": np.full(12, -7, np.int32)}
+    loose = {
+        "ids": np.append(exact["ids"], [3] * 20),
+        "cu_seqlens": np.int32([0, 5, 7, 16, 16]),
+        "max_seqlen": np.full(12, -7, np.int32),
+    }
     for want, got in zip(run(model, exact).values(), run(model, loose).values()):
         assert np.isfinite(got).all()
         assert_close(got[: len(want)], want)
@@ -76,7 +82,11 @@ def test_a_mask_that_hides_nothing_is_refused():
 
 def test_the_packed_inputs():
     model = trtfuse.optimize(encoder(), varlen="packed", target="native").model
-    assert [(i.name, i.type.tensor_type.elem_type) for i in model.graph.input] == [("ids", 7), ("cu_seqlens", 6), ("max_seqlen", 6)]
+    assert [(i.name, i.type.tensor_type.elem_type) for i in model.graph.input] == [
+        ("ids", 7),
+        ("cu_seqlens", 6),
+        ("max_seqlen", 6),
+    ]
     assert "NonZero" not in ops(model)
 
 

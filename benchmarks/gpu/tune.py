@@ -5,7 +5,8 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Iterator
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from benchmarks.gpu.cases import attention_case, faults
 from benchmarks.gpu.ptxas import resources
 from trtfuse.files import write_bytes
 from trtfuse.plugins import tiles
-from trtfuse.plugins.attention import FusedAttention
+from trtfuse.plugins.attention import VARIANTS, FusedAttention
 from trtfuse.plugins.compile import compile_kernel
 from trtfuse.plugins.errors import Unsupported
 from trtfuse.plugins.gpu import gpu_arch
@@ -21,45 +22,35 @@ from trtfuse.plugins.tiles import Key, Tile
 
 # In the order to prefer them when none is timed. 64 queries fill one warpgroup's product, and waste little on the
 # short sequences that services see.
-_HALF = [
-    (64, 64, 4, 2),
-    (64, 32, 4, 2),
-    (64, 64, 4, 1),
-    (64, 32, 4, 1),
-    (64, 32, 4, 3),
-    (128, 64, 8, 2),
-    (128, 32, 4, 2),
-]
-_HALF += [(32, 32, 2, 2), (32, 32, 4, 1), (16, 16, 4, 1)]
+_HALF = [(64, 64, 4, 2), (64, 32, 4, 2), (64, 64, 4, 1), (64, 32, 4, 1), (64, 32, 4, 3), (64, 16, 4, 2)]
+_HALF += [(128, 64, 8, 2), (128, 32, 4, 2), (32, 32, 2, 2), (32, 32, 4, 1), (16, 16, 4, 1)]
 _FP32 = [(32, 32, 4, 1), (32, 16, 4, 1), (16, 16, 4, 1)]
 
 
-def fitting(key: Key) -> Iterator[Tile]:
-    """The candidates whose hungriest variants fit in shared memory and, in half precision, spill no register."""
-    ops = (
-        [FusedAttention("Masked", "Relative"), FusedAttention("", "Bias")] if key.biased else [FusedAttention("Masked")]
-    )
-    dtype = "float16" if key.half else "float32"
-    cases = [attention_case(op, [1], dtype, 2, key.head_size, before=200, after=200) for op in ops]
-    for tile in map(Tile._make, _HALF if key.half else _FP32):
+def candidates(key: Key) -> list[Tile]:
+    """With 168 registers a thread, three blocks of four warps fit on a multiprocessor. With more, two do."""
+    limits = (168, 255) if key.half and key.head_size <= 64 and not key.biased else (255,)
+    return [Tile(*sizes, registers) for sizes in (_HALF if key.half else _FP32) for registers in limits]
+
+
+def fits(key: Key, tile: Tile) -> bool:
+    """Whether every variant fits in shared memory and, in half precision, spills no register."""
+    ops = [op for op in reversed(VARIANTS) if bool(op.bias) == key.biased]
+    kinds = (("float16", -1), ("bfloat16", 200)) if key.half else (("float32", -1),)
+    for (dtype, window), op in itertools.product(kinds, ops):
+        case = attention_case(op, [1], dtype, 12, key.head_size, before=window, after=window)
+        operands = [*case.operands, *op.results(case.operands, case.attrs)]
         try:
-            kernels = (
-                compile_kernel(
-                    op,
-                    [*c.operands, *op.results(c.operands, c.attrs)],
-                    op.launch(c.operands, c.attrs, key.arch, tile),
-                    key.arch,
-                )
-                for op, c in zip(ops, cases)
-            )
-            if not any(resources(kernel).spilled_bytes and key.half for kernel in kernels):
-                yield tile
+            kernel = compile_kernel(op, operands, op.launch(case.operands, case.attrs, key.arch, tile), key.arch)
         except Unsupported:
-            continue
+            return False
+        if kernel.stages < tile.stages or (key.half and resources(kernel).spilled_bytes):
+            return False
+    return True
 
 
-def slowness(key: Key, candidates: list[Tile], device: str, toy: bool) -> dict[Tile, float | None]:
-    """The geometric mean of each right candidate's times at mean lengths 64, 256 and 512. None where nothing is timed."""
+def slowness(key: Key, fitting: list[Tile], device: str, toy: bool) -> dict[Tile, float | None]:
+    """The geometric mean of each right candidate's times at mean lengths 64, 256 and 512. None if untimed."""
     from benchmarks.gpu.correctness import on_device
     from benchmarks.gpu.kernels import TOKENS, lengths_around
     from benchmarks.gpu.race import race
@@ -78,9 +69,7 @@ def slowness(key: Key, candidates: list[Tile], device: str, toy: bool) -> dict[T
 
     small = case_of([3, 70] if toy else [1, 65, 200])
     right = [
-        tile
-        for tile in candidates
-        if not faults(small, [*map(to_numpy, call(small, on_device(small, device), tile)())])
+        tile for tile in fitting if not faults(small, [*map(to_numpy, call(small, on_device(small, device), tile)())])
     ]
     times: dict[Tile, list[float | None]] = {tile: [] for tile in right}
     for mean in (4,) if toy else (64, 256, 512):
@@ -112,11 +101,13 @@ def main(arguments: list[str] | None = None) -> None:
     for arch, half, biased, head_size in itertools.product(archs, (True, False), (False, True), args.head_sizes):
         key, gpu = Key(arch, half, head_size, biased), None
         if args.untimed or not half:  # fp32 is for checking results, and is not worth GPU minutes
-            tile = next(fitting(key))
+            tile = next(tile for tile in candidates(key) if fits(key, tile))
         else:
             import torch
 
-            times = slowness(key, list(fitting(key)), "cuda", toy=False)
+            with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+                verdicts = list(pool.map(functools.partial(fits, key), candidates(key)))
+            times = slowness(key, list(itertools.compress(candidates(key), verdicts)), "cuda", toy=False)
             tile, gpu = min((time, tile) for tile, time in times.items() if time)[1], torch.cuda.get_device_name()
         print(key, tile, flush=True)
         write_rows(args.output, {key: (tile, gpu)})

@@ -29,12 +29,9 @@ def _escaped(text: str) -> str:
 
 
 def _markdown(comparison: Comparison, model: str) -> str:
-    counts, lines = (
-        comparison.report.counts,
-        [f"### trtfuse check {'failed' if comparison.failed else 'passed'}: {_plain(model)}"],
-    )
+    lines = [f"### trtfuse check {'failed' if comparison.failed else 'passed'}: {_plain(model)}"]
     lines += ["", "| Family | Expected | Fused | |", "|---|--:|--:|---|"]
-    for family, count in counts.items():
+    for family, count in comparison.report.counts.items():
         change = "**fell**" if family in comparison.drops else "rose" if family in comparison.rises else ""
         lines.append(f"| {family} | {comparison.expected.get(family, '')} | {count} | {change} |")
     if comparison.missed:

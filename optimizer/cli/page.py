@@ -11,8 +11,8 @@ _COLOURS = {"EmbedNorm": "#b7791f", "FullyConnected": "#2b6cb0", "FusedAttention
 _PLAIN, _MISS = "#718096", "#d62828"
 _COLUMNS, _WIDTH, _GAP, _CELL, _BOX = 5, 192, 14, 12, 26  # the last four in pixels
 _STYLE = """
-    body { font: 15px/1.5 system-ui, sans-serif; color: #1a202c; background: #fff; max-width: 1090px; margin: 2em auto; }
-    body { padding: 0 1em; overflow-wrap: anywhere; }
+    body { font: 15px/1.5 system-ui, sans-serif; color: #1a202c; background: #fff; }
+    body { max-width: 1090px; margin: 2em auto; padding: 0 1em; overflow-wrap: anywhere; }
     h2 { font-size: 17px; margin: 1.4em 0 .5em; border-top: 1px solid #e2e8f0; padding-top: .8em; }
     h2 small, .note { color: #4a5568; font-weight: normal; }
     svg { width: 100%; font-size: 11px; }
@@ -64,19 +64,14 @@ def _row(groups: list[Group], missed: set[str]) -> str:
     height = top + 18 + (_BOX + 4) * max(map(len, boxes)) + 8
     parts = [f'<text y="{top - 2}">before</text><text y="{top + 35}">after</text>']
     for index, (group, own) in enumerate(zip(groups, boxes)):
-        left, colour = (
-            48 + index * (_WIDTH + _GAP),
-            next((_COLOURS[n.family] for n in group.after[::-1] if n.family), _PLAIN),
-        )
+        left = 48 + index * (_WIDTH + _GAP)
+        colour = next((_COLOURS[n.family] for n in group.after[::-1] if n.family), _PLAIN)
         for place, node in enumerate(group.before):
-            x, y = (
-                left + _CELL * (place % per_line),
-                top - _CELL * (math.ceil(len(group.before) / per_line) - place // per_line),
-            )
+            x = left + _CELL * (place % per_line)
+            y = top - _CELL * (math.ceil(len(group.before) / per_line) - place // per_line)
             fill = f'fill="{_MISS}"' if node.name in missed else f'fill="{colour}" opacity=".55"'
-            parts.append(
-                f'<rect x="{x}" y="{y}" width="10" height="10" {fill}><title>{_text(f"{node.op} {node.name}")}</title></rect>'
-            )
+            title = _text(f"{node.op} {node.name}")
+            parts.append(f'<rect x="{x}" y="{y}" width="10" height="10" {fill}><title>{title}</title></rect>')
         span = _CELL * min(per_line, len(group.before)) - 2 if group.before else 0
         parts.append(
             f'<path d="M{left} {top}h{span}L{left + _WIDTH} {top + 18}H{left}z" fill="{colour}" opacity=".15"/>'
@@ -84,7 +79,8 @@ def _row(groups: list[Group], missed: set[str]) -> str:
         for line, (label, detail, fill) in enumerate(own):
             y, short = top + 18 + line * (_BOX + 4), label if len(label) <= 28 else f"{label[:27]}…"
             parts.append(
-                f'<g><title>{_text(detail)}</title><rect x="{left}" y="{y}" width="{_WIDTH}" height="{_BOX}" rx="4" fill="{fill}"/>'
+                f"<g><title>{_text(detail)}</title>"
+                f'<rect x="{left}" y="{y}" width="{_WIDTH}" height="{_BOX}" rx="4" fill="{fill}"/>'
                 f'<text x="{left + _WIDTH / 2}" y="{y + 17}" fill="#fff" text-anchor="middle">{_text(short)}</text></g>'
             )
     return f'<svg viewBox="0 0 {48 + _COLUMNS * (_WIDTH + _GAP)} {height}" role="img">{"".join(parts)}</svg>'

@@ -64,9 +64,9 @@ def _misses(report: Report) -> list[str]:
     for miss in report.missed:
         alike[miss.family, miss.reason].append(miss)
     lines = [str(first) + f" (and {len(more)} more)" * bool(more) for first, *more in alike.values()]
-    return lines[:_SHOWN] + [f"{len(report.missed)} in all; `trtfuse explain` lists them"] * (len(lines) > _SHOWN) or [
-        "none"
-    ]
+    if len(lines) > _SHOWN:
+        return [*lines[:_SHOWN], f"{len(report.missed)} in all; `trtfuse explain` lists them"]
+    return lines or ["none"]
 
 
 def _precision(report: Report) -> list[str]:
@@ -93,13 +93,8 @@ def say_comparison(comparison: Comparison, path: object) -> None:
         say("  No candidate of that family was declined, so the model itself has fewer.")
     for family in comparison.rises:
         say(comparison.change(family) + "; --update records it" * (not comparison.updated), "green")
-    say(
-        f"{path} holds these counts."
-        if comparison.updated
-        else "The check failed."
-        if comparison.failed
-        else "The check passed."
-    )
+    verdict = "The check failed." if comparison.failed else "The check passed."
+    say(f"{path} holds these counts." if comparison.updated else verdict)
 
 
 def say_layers(layers: list[Layer], report: Report) -> None:

@@ -44,7 +44,7 @@ _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 
 
 def layout_of(array: Any) -> np.ndarray:
-    """A NumPy array at the same address, which keeps `array` alive. If that is on a GPU, its elements must not be touched.
+    """A NumPy array at the same address, which keeps `array` alive. On a GPU, its elements must not be touched.
 
     The producer makes the default stream wait for its own, and our streams wait for the default one.
     """

@@ -142,9 +142,7 @@ class Engine(Backend):
         if shaped.graph is None:
             for name, address in addresses.items():
                 self._checked(shaped.context.set_tensor_address(name, address), f"take the address of {name!r}")
-            if (
-                may_capture and shaped.runs == 1
-            ):  # the first run after a change of shape does work that cannot be captured
+            if may_capture and shaped.runs == 1:  # the first run does work that cannot be captured
                 shaped.graph = self._capture(shaped.context)
         if shaped.graph is None:
             self._checked(shaped.context.execute_async_v3(self._stream), "run the engine")

@@ -1,4 +1,4 @@
-"""Give plain attention a body that ONNX Runtime's CPU provider runs fast, and that agrees with its own on real tokens."""
+"""Give plain attention a body that ONNX Runtime runs fast on a CPU, and that agrees with its own on real tokens."""
 
 import onnx
 
@@ -39,7 +39,7 @@ def _attention(attrs: dict[str, int], padding: str, scale: float) -> str:
         ends = Compress(all_ends, filled)
         count = Size(starts)
         none = SequenceEmpty()
-        parts = Loop(count, "", none) <body = sequence (int64 i, bool go, seq(float) done) => (bool on, seq(float) more) {{
+        parts = Loop(count, "", none) <body = each (int64 i, bool go, seq(float) done) => (bool on, seq(float) more) {{
             on = Identity(go)
             index = Unsqueeze(i, first)
             start = Gather(starts, index)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtfuse.interface import TOKENS, Interface, Tensor
+from trtfuse.interface import TOKENS, Interface, Size, Tensor
 from trtfuse.passes.packing import CU_SEQLENS, MAX_SEQLEN
 from trtfuse.plugins.errors import Error
 from trtfuse.profiles import Range
@@ -36,18 +36,15 @@ class Part:
                 own = request.feed[CU_SEQLENS][self.starts["batch"] :][: self.sizes["batch"] + 1]
                 feed[spec.name] = np.pad(own - own[0], (0, self.rounded["batch"] - self.sizes["batch"]), "edge")
             else:
-                value = (
-                    request.feed[spec.name][self._window(spec, self.starts)] if spec.shape else request.feed[spec.name]
-                )
+                value = request.feed[spec.name]
+                value = value[self._window(spec, self.starts)] if spec.shape else value
                 for index, axis in enumerate(spec.shape or ()):
                     if isinstance(axis, str) and (spare := self.rounded[axis] - self.sizes[axis]):
                         widths = [(0, spare * (other == index)) for other in range(value.ndim)]
-                        repeats = axis == "batch"  # a row of nothing but padding may make NaN
-                        value = (
-                            np.pad(value, widths, "edge")
-                            if repeats
-                            else np.pad(value, widths, constant_values=fills.get(spec.name, 0))
-                        )
+                        if axis == "batch":  # a row of nothing but padding may make NaN
+                            value = np.pad(value, widths, "edge")
+                        else:
+                            value = np.pad(value, widths, constant_values=fills.get(spec.name, 0))
                 feed[spec.name] = np.asarray(value, order="C")
         return feed
 
@@ -85,7 +82,7 @@ def _free_axes(interface: Interface) -> set[str]:
     """Those along which inputs can be cut or padded, and outputs put together again."""
     axes = {"batch", "seq", TOKENS} if interface.packing else set(interface.free_axes)
     for output in interface.outputs:
-        sizes = [None] if output.shape is None else output.shape
+        sizes: list[Size] = [None] if output.shape is None else output.shape
         if None in sizes or any(isinstance(size, str) and not size.isalpha() for size in sizes):
             return set()
         if sizes.count("batch") + sizes.count(TOKENS) != 1:

@@ -100,7 +100,7 @@ def _read_packed(request: Request, packing: Packing, inputs: Mapping[str, Any]) 
     bound = np.shape(inputs.get(MAX_SEQLEN, range(lengths.max())))
     if len(bound) != 1 or bound[0] < lengths.max():
         raise Error(
-            f"input 'max_seqlen' has shape {list(bound)}; its length must be at least {lengths.max()}, the longest sequence"
+            f"input 'max_seqlen' has shape {list(bound)}; its length must be at least {lengths.max()}, the longest"
         )
     del request.sizes["batch+1"]
     _set_lengths(request, packing, lengths)

@@ -71,7 +71,7 @@ class TorchKernels(Backend):
                 raise Unsupported("runtime kernels needs a CUDA build of PyTorch on a machine with a GPU")
             self.device, self._pool = torch.cuda.current_device(), torch.cuda.graph_pool_handle()
             self.on, self.is_slow = f"our kernels without TensorRT on {torch.cuda.get_device_name()}", False
-        self._place = torch.device(device, self.device)
+        self._place = torch.device("cpu" if self.device is None else f"cuda:{self.device}")
         self._graph, self._steps = load_steps(model.detached())
         self._weights: dict[str, torch.Tensor] = {}
         self._plans: OrderedDict[tuple[tuple[int, ...], ...], Plan] = OrderedDict()

@@ -25,7 +25,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def from_numpy(array: np.ndarray) -> Tensor:
     """Shares memory where it can."""
-    array = np.require(array, requirements="CAW")
+    array = np.require(array, requirements=("C", "A", "W"))
     is_bf16 = array.dtype.name == "bfloat16"
     return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if is_bf16 else torch.from_numpy(array)
 

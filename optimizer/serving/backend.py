@@ -35,9 +35,7 @@ class TritonPythonModel:
 
 def _require_intact_tensors() -> None:
     """A stub that was built for NumPy 1 reads the element size of NumPy 2's arrays as 0, and says nothing."""
-    tensor = server.Tensor("test", np.arange(6, dtype=np.float32).reshape(2, 3))
-    if np.from_dlpack(tensor).nbytes != 24 or server.Tensor.from_dlpack("test", tensor).as_numpy().tolist() != [
-        [0, 1, 2],
-        [3, 4, 5],
-    ]:
+    rows = [[0, 1, 2], [3, 4, 5]]
+    tensor = server.Tensor("test", np.array(rows, np.float32))
+    if np.from_dlpack(tensor).nbytes != 24 or server.Tensor.from_dlpack("test", tensor).as_numpy().tolist() != rows:
         raise Error(f"this server's Python stub corrupts the tensors of NumPy {np.__version__}; give it 'numpy<2'")

@@ -62,9 +62,9 @@ def write_repository(
             version = Path(temporary, "version")
             if flavour:
                 # The server forms batches of any size from 1, and nothing caps their tokens.
-                ranges = {axis: [(1, *found[1:]) for found in sizes.ranges[axis]] for axis in ("batch", "seq")}
+                settings |= {axis: [(1, *found[1:]) for found in sizes.ranges[axis]] for axis in ("batch", "seq")}
                 path = version / ("model.plan" if backend == "tensorrt" else "model.engine")
-                result = build(source, path, precision or "fp16", varlen, **ranges, progress=progress, **settings)
+                result = build(source, path, precision or "fp16", varlen, progress=progress, **settings)
                 interface = read_engine_metadata(path).model.interface
             else:
                 path, keep = version / "fused.onnx", several(settings.get("keep_fp32"))
@@ -103,7 +103,7 @@ def _require_ours(folder: Path, source: LightModel) -> None:
 
 def _install(temporary: Path, root: Path, configs: dict[str, str], stale: str) -> None:
     """The first config's model gets the files. Only renames touch the repository, and a failure undoes them."""
-    moves = []
+    moves: list[tuple[Path, Path]] = []
     for index, (name, text) in enumerate(configs.items()):
         (temporary / f"config{index}").write_text(text, encoding="utf-8")
         version = temporary / ("version" if index == 0 else f"empty{index}")

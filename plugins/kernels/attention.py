@@ -2,6 +2,7 @@
 
 Its keys are cut into tiles from the first that any of its queries sees to the last. Inner tiles, which all of its
 queries see whole, take a loop without masks. The others take a second loop, which skips any that is all padding.
+An input that a variant lacks is None.
 """
 
 import triton
@@ -15,18 +16,17 @@ _SCAN = tl.constexpr(512)
 _INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 
-# fmt: off
 @triton.jit
 def attention(
-    q, k, v, mask, cu_seqlens, max_seqlen, relative, bias,
-    queries, keys, bias_batch, bias_heads, bias_queries,
-    out,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, mask: tl.tensor, cu_seqlens: tl.tensor, max_seqlen: tl.tensor,
+    relative: tl.tensor, bias: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, bias_batch: tl.tensor, bias_heads: tl.tensor, bias_queries: tl.tensor,
+    out: tl.tensor,
     HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, SCALE: tl.constexpr, BEFORE: tl.constexpr, AFTER: tl.constexpr,
     Q_OFFSET: tl.constexpr, K_OFFSET: tl.constexpr, V_OFFSET: tl.constexpr,
     Q_WIDTH: tl.constexpr, K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
     REACH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
-):
-    # fmt: on
+) -> None:  # fmt: skip
     start, head, sequence = tl.program_id(0) * BLOCK_M, tl.program_id(1), tl.program_id(2)
     out += head * HEAD_SIZE
     if cu_seqlens is not None:
@@ -35,7 +35,8 @@ def attention(
         if sequence == tl.num_programs(2) - 1:
             zeros = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
             for spare in range(row + start, queries, tl.num_programs(0) * BLOCK_M):
-                _store_rows(out + tl.cast(spare, tl.int64) * (HEADS * HEAD_SIZE), zeros, queries - spare, HEADS, HEAD_SIZE)
+                first = out + tl.cast(spare, tl.int64) * (HEADS * HEAD_SIZE)
+                _store_rows(first, zeros, queries - spare, HEADS, HEAD_SIZE)
             return
         queries = tl.minimum(tl.load(cu_seqlens + sequence + 1), queries) - row
         if start >= queries:
@@ -99,7 +100,7 @@ def attention(
 
 
 @triton.jit
-def _real_keys(mask, keys):
+def _real_keys(mask: tl.tensor, keys: tl.tensor) -> tuple[tl.tensor, ...]:
     """The first real key, the one after the last, and how many are real."""
     low, high, real = tl.full((_SCAN,), 2**30, tl.int32), tl.zeros((_SCAN,), tl.int32), tl.zeros((_SCAN,), tl.int32)
     for start in tl.range(0, keys, _SCAN, num_stages=1):
@@ -112,7 +113,10 @@ def _real_keys(mask, keys):
 
 
 @triton.jit
-def _visible(query, key, present, BEFORE: tl.constexpr, AFTER: tl.constexpr):
+def _visible(
+    query: tl.tensor, key: tl.tensor, present: tl.tensor,
+    BEFORE: tl.constexpr, AFTER: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     visible = present[None, :]
     if BEFORE >= 0:
         visible = visible & (key[None, :] >= query[:, None] - BEFORE)
@@ -122,7 +126,10 @@ def _visible(query, key, present, BEFORE: tl.constexpr, AFTER: tl.constexpr):
 
 
 @triton.jit
-def _biased(scores, query, key, present, relative, bias, SCALE: tl.constexpr, REACH: tl.constexpr):
+def _biased(
+    scores: tl.tensor, query: tl.tensor, key: tl.tensor, present: tl.tensor, relative: tl.tensor, bias: tl.tensor,
+    SCALE: tl.constexpr, REACH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Plain scores with a positive scale stay unscaled: `_accumulate` folds the scale into its exponent."""
     if relative is not None:
         distance = tl.minimum(tl.maximum(key[None, :] - query[:, None], -REACH), REACH)
@@ -139,7 +146,11 @@ def _biased(scores, query, key, present, relative, bias, SCALE: tl.constexpr, RE
 
 
 @triton.jit
-def _accumulate(top, total, context, scores, v_tile, relative, bias, SCALE: tl.constexpr, MAY_BE_BLIND: tl.constexpr):
+def _accumulate(
+    top: tl.tensor, total: tl.tensor, context: tl.tensor, scores: tl.tensor, v_tile: tl.tensor, relative: tl.tensor,
+    bias: tl.tensor,
+    SCALE: tl.constexpr, MAY_BE_BLIND: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Takes one more tile into each query's highest score, sum of weights and weighted sum of values."""
     new_top = tl.maximum(top, tl.max(scores, 1))
     shift = tl.where(new_top == float("-inf"), 0.0, new_top) if MAY_BE_BLIND else new_top
@@ -155,7 +166,7 @@ def _accumulate(top, total, context, scores, v_tile, relative, bias, SCALE: tl.c
 
 
 @triton.jit
-def _dot(a, b, onto):
+def _dot(a: tl.tensor, b: tl.tensor, onto: tl.tensor) -> tl.tensor:
     if a.dtype == tl.float32:
         onto = tl.dot(a, b, onto, input_precision="tf32x3")  # plain TF32 has the 10 bits of fp16
     elif _INTERPRETED:  # its bf16 product is wrong
@@ -166,7 +177,10 @@ def _dot(a, b, onto):
 
 
 @triton.jit
-def _load_rows(base, rows, present, WIDTH: tl.constexpr, HEAD_SIZE: tl.constexpr, BLOCK_D: tl.constexpr):
+def _load_rows(
+    base: tl.tensor, rows: tl.tensor, present: tl.tensor,
+    WIDTH: tl.constexpr, HEAD_SIZE: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     columns = tl.arange(0, BLOCK_D)[None, :]
     pointers = base + rows[:, None] * WIDTH + columns
     if present is not None:
@@ -179,6 +193,9 @@ def _load_rows(base, rows, present, WIDTH: tl.constexpr, HEAD_SIZE: tl.constexpr
 
 
 @triton.jit
-def _store_rows(out, tile, count, HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr):
+def _store_rows(
+    out: tl.tensor, tile: tl.tensor, count: tl.tensor,
+    HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
+) -> None:  # fmt: skip
     rows, columns = tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
     tl.store(out + rows * (HEADS * HEAD_SIZE) + columns, tile, (rows < count) & (columns < HEAD_SIZE))

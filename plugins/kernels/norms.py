@@ -4,13 +4,12 @@ import triton
 import triton.language as tl
 
 
-# fmt: off
 @triton.jit
 def skip_norm(
-    x, residual, gamma, beta, rows, out, total,
+    x: tl.tensor, residual: tl.tensor, gamma: tl.tensor, beta: tl.tensor, rows: tl.tensor, out: tl.tensor,
+    total: tl.tensor,
     HIDDEN: tl.constexpr, EPSILON: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):
-    # fmt: on
+) -> None:  # fmt: skip
     row, column = _tile(ROWS, BLOCK)
     places, inside = row * HIDDEN + column, (row < rows) & (column < HIDDEN)
     wide = tl.load(x + places, inside, other=0.0).to(tl.float32)
@@ -18,13 +17,12 @@ def skip_norm(
     _normalize(wide, gamma, beta, out, total, places, inside, HIDDEN, EPSILON)
 
 
-# fmt: off
 @triton.jit
 def embed_norm(
-    ids, table, gamma, beta, rows, out, total,
+    ids: tl.tuple, table: tl.tuple, gamma: tl.tensor, beta: tl.tensor, rows: tl.tensor, out: tl.tensor,
+    total: tl.tensor,
     HEIGHTS: tl.constexpr, HIDDEN: tl.constexpr, EPSILON: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):
-    # fmt: on
+) -> None:  # fmt: skip
     row, column = _tile(ROWS, BLOCK)
     wide = tl.zeros((ROWS, BLOCK), tl.float32)
     for i in tl.static_range(len(ids)):
@@ -36,12 +34,16 @@ def embed_norm(
 
 
 @triton.jit
-def _tile(ROWS: tl.constexpr, BLOCK: tl.constexpr):
+def _tile(ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
     return tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
 
 
 @triton.jit
-def _normalize(wide, gamma, beta, out, total, places, inside, HIDDEN: tl.constexpr, EPSILON: tl.constexpr):
+def _normalize(
+    wide: tl.tensor, gamma: tl.tensor, beta: tl.tensor, out: tl.tensor, total: tl.tensor, places: tl.tensor,
+    inside: tl.tensor,
+    HIDDEN: tl.constexpr, EPSILON: tl.constexpr,
+) -> None:  # fmt: skip
     """`wide` is 0 past HIDDEN. Without `beta` this is RMSNorm."""
     column = tl.arange(0, wide.shape[1])[None, :]
     scale = tl.load(gamma + column, column < HIDDEN, other=0.0).to(tl.float32)  # asked for early, to hide its latency
