@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+SERVER ?= build/server
 BIN := $(VENV)/bin
 # The source under its package name, for mypy and for machines where nothing can be installed.
 TREE := build/tree
@@ -17,8 +18,8 @@ lint: $(VENV)/installed tree
 	$(BIN)/ruff format --check .
 	cd $(TREE) && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml -p trtfuse
 
-serve-test: $(VENV)/installed build/server/installed
-	$(BIN)/python -m tests.serve_check build/server
+serve-test: $(VENV)/installed $(SERVER)/installed
+	$(BIN)/python -m tests.serve_check $(SERVER)
 
 gpu: tree
 	$(FROM_TREE) $(PYTHON) -m benchmarks.gpu --output $(or $(OUT),build)/gpu.json $(ARGS)
@@ -40,7 +41,7 @@ $(VENV)/installed: pyproject.toml
 	touch $@
 
 # The server's Python stub corrupts the tensors of NumPy 2, so it has an environment of its own.
-build/server/installed: pyproject.toml
-	$(PYTHON) -m venv build/server
-	build/server/bin/pip install --quiet nvidia-pytriton 'numpy<2' --editable .
+$(SERVER)/installed: pyproject.toml
+	$(PYTHON) -m venv $(SERVER)
+	$(SERVER)/bin/pip install --quiet nvidia-pytriton 'numpy<2' --editable .
 	touch $@
