@@ -62,6 +62,11 @@ class Probe:
                 rows, indices = self.shape(node.inputs[0])[node.attrs.get("axis", 0)], self.value(node.inputs[1])
                 if indices.size and not -rows <= indices.min() <= indices.max() < rows:
                     raise NodeFails(node, f"index {indices.max()} is outside a table of {rows} rows")
+            if is_op(node, "GatherND") and self._levels.of(node.inputs[1]) < Level.ACTIVATION:
+                indices = self.value(node.inputs[1])
+                sizes = np.array(self.shape(node.inputs[0])[node.attrs.get("batch_dims", 0) :][: indices.shape[-1]])
+                if ((indices < -sizes) | (indices >= sizes)).any():
+                    raise NodeFails(node, f"an index is outside a table of sizes {sizes.tolist()}")
         except NodeFails:
             raise
         except Declined:

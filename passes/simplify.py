@@ -35,10 +35,12 @@ def _unchanged_input(graph: Graph, node: gs.Node) -> gs.Tensor | None:
         return node.inputs[0] if is_off else None
     if not graph.probes or node.domain:
         return None
+    if node.op == "Concat":  # exporters append K and V to an empty cache
+        parts = [tensor for tensor in node.inputs if not isinstance(tensor, gs.Constant) or tensor.values.size]
+        return parts[0] if len(parts) == 1 and graph.shapes(parts[0]) == graph.shapes(node.outputs[0]) else None
     if node.op == "Cast":
-        return (
-            node.inputs[0] if graph.dtype(node.inputs[0]) == helper.tensor_dtype_to_np_dtype(node.attrs["to"]) else None
-        )
+        to = helper.tensor_dtype_to_np_dtype(node.attrs["to"])
+        return node.inputs[0] if graph.dtype(node.inputs[0]) == to else None
     if node.op == "CastLike":
         x, to = node.inputs[0], graph.dtype(node.inputs[1])
         return x if graph.dtype(x) == to else graph.add("Cast", x, to=helper.np_dtype_to_tensor_dtype(to))

@@ -146,3 +146,19 @@ def test_weights_that_layers_share_stay_shared():
     text = f"(float[b, s, 8] x0) => (float[b, s, 8] x2) {{{layer.format(0, 1)}{layer.format(1, 2)}}}"
     model = fused(graph(text, opset=23, wq=(8, 8), wk=(8, 8), wv=(8, 8))).model
     assert [list(tensor.dims) for tensor in model.graph.initializer] == [[8, 24], [24]]
+
+
+@pytest.mark.parametrize("lookup", ["rows = Gather(table, at)", "nd = Unsqueeze(at, last) rows = GatherND(table, nd)"])
+def test_the_longest_length_is_that_of_the_position_table(lookup):
+    body = f"sizes = Shape(x) seq = Gather(sizes, one) at = Range(zero, seq, one) {lookup} y = Add(x, rows)"
+    model = graph(f"(float[b, s, 8] x) => (float[b, s, 8] y) {{ {body} }}", table=(70, 8), zero=0, one=1, last=[-1])
+    assert trtfuse.optimize(model).report.longest == 70
+
+
+@pytest.mark.parametrize(("parts", "left"), [("x", 0), ("empty, x", 0), ("row, x", 1), ("x, x", 1)])
+def test_appending_to_nothing_is_dropped(parts, left):
+    text = f"(float[s, 8] x) => (float[t, 8] y) {{ joined = Concat<axis = 0>({parts}) y = Sin(joined) }}"
+    model = graph(text, empty=(0, 8), row=(1, 8))
+    result = trtfuse.optimize(model).model
+    assert ops(result)["Concat"] == left
+    assert_same_on_noise(model, result)
