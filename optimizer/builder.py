@@ -102,6 +102,7 @@ def run_builder(
                     if "progress" in event:
                         progress(*event["progress"])
                     errors += [event["error"]] if "error" in event else []
+                    errors = event.get("causes") or errors
                     built = event.get("built", built)
                 child.wait()
             finally:

@@ -25,8 +25,8 @@ def build(trt: Any, folder: Path, engine: Path, job: dict[str, Any], send: Send)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
     if not parser.parse_from_file(str(folder / "model.onnx")):
-        for index in range(parser.num_errors):
-            send(error=str(parser.get_error(index)))
+        # The log has them too, after a dump of the node.
+        send(causes=[str(parser.get_error(index)) for index in range(parser.num_errors)])
         return False
 
     config = builder.create_builder_config()

@@ -62,7 +62,7 @@ def test_what_rtx_cannot_build_is_refused_beforehand(cli, source):
 def test_a_failure_gives_tensorrts_reason(cli, tmp_path):
     onnx.save(graph("(float[b, 4] x) => (float[b, 4] y) { y = custom.Mystery(x) }"), tmp_path / "model.onnx")
     outcome = cli("build", "model.onnx", "-o", "e", "--no-verify", *ONE_GPU)
-    assert outcome.is_refusal("TensorRT-RTX", "Mystery", status=3)
+    assert outcome.is_refusal("TensorRT-RTX", "Mystery", "Plugin not found", status=3)
     assert names(tmp_path) == ["model.onnx"]
 
 
