@@ -104,9 +104,13 @@ class _Narrowing:
         return id(tensor) in self.halves or (cast is not None and self.graph.dtype(cast.inputs[0]) == self.half)
 
     def _fits(self, tensor: gs.Tensor) -> bool:
+        limits = ml_dtypes.finfo(self.half)
         if not isinstance(tensor, gs.Constant):
-            return id(tensor) not in self.wide
-        limits, values = ml_dtypes.finfo(self.half), tensor.values
+            if id(tensor) in self.wide or self.graph.is_activation(tensor):
+                return id(tensor) not in self.wide
+            # A mask's fill may be the lowest float, which even bf16 rounds to -inf.
+            return all(abs(probe.value(tensor)).max(initial=0) <= limits.max for probe in self.graph.probes[:-1])
+        values = tensor.values
         largest = max(values.max(initial=0), -values.min(initial=0))
         is_lost = values.size == 1 and 0 < largest < limits.smallest_normal  # an epsilon
         return bool(largest <= limits.max) and not is_lost

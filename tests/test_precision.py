@@ -37,11 +37,11 @@ def test_an_encoder_has_one_cast_at_its_end(precision, tolerance, target):
 @pytest.mark.parametrize(
     "changes", [{}, {"mask": "lowest"}, {"mask": "lowest", "mutation": "probabilities out"}, {"mutation": "weak mask"}]
 )
-def test_a_row_of_nothing_but_padding_stays_finite(changes, target):
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_row_of_nothing_but_padding_stays_finite(changes, target, precision):
     source = encoder(**changes)
-    results = GraphRunner(read_model(trtfuse.optimize(source, "fp16", target=target).model)).run(
-        feed(source, (0, 4))[0]
-    )
+    runner = GraphRunner(read_model(trtfuse.optimize(source, precision, target=target).model))
+    results = runner.run(feed(source, (0, 4))[0])
     assert all(np.isfinite(value).all() for value in results.values())
 
 
