@@ -13,13 +13,13 @@ from trtfuse.engine_metadata import describe_engine, metadata_path
 from trtfuse.files import PathLike, json_bytes, replacing, require_writable, write_bytes
 from trtfuse.graph_runner import GraphRunner, RunFailed
 from trtfuse.light_model import LightModel, lighten
-from trtfuse.options import Options, UserPass, several
+from trtfuse.options import Options, UserPass
 from trtfuse.passes.declined import Declined
 from trtfuse.passes.unpad import obstacle, packing_of
 from trtfuse.pipeline import Pipeline
 from trtfuse.plugins.catalog import OPS
 from trtfuse.plugins.errors import CheckFailed, Error, Unsupported
-from trtfuse.plugins.op import PluginOp
+from trtfuse.plugins.op import DOMAIN, PluginOp
 from trtfuse.profiles import Ranges, Sizes, trial_sizes
 from trtfuse.report import Report, Verification
 from trtfuse.runtimes import open_backend
@@ -69,8 +69,8 @@ def optimize(
     progress: Progress = silent,
 ) -> Result:
     """Fuse a model and hold the result to it. `model` is never changed; `docs/usage.md` has the options."""
-    sizes, lists = Sizes(None, seq, None, varlen), (several(keep_fp32), several(skip), several(before), several(after))
-    options = Options(precision, varlen, target, sizes.longest, jit, samples, *lists, dump)
+    sizes = Sizes(None, seq, None, varlen)
+    options = Options(precision, varlen, target, sizes.longest, jit, samples, keep_fp32, skip, before, after, dump)
     return run_pipeline(Pipeline(read_model(model), options), sizes, verify, progress)
 
 
@@ -103,7 +103,7 @@ def _asks_nothing_new(pipeline: Pipeline) -> bool:
         return False
     nodes = pipeline.source.proto.graph.node
     is_jit = any(attribute.name == "aot" and not attribute.i for node in nodes for attribute in node.attribute)
-    fused = sum(node.domain == "trtfuse" for node in nodes)
+    fused = sum(node.domain == DOMAIN for node in nodes)
     same = (earlier.precision, earlier.varlen, earlier.target) == (now.precision, now.varlen, now.target)
     return same and is_jit == options.jit and (now.target == "native" or fused >= sum(pipeline.counts.values()))
 
@@ -139,8 +139,7 @@ def build(
     archs, limit = parse_gpus(gpus), parse_bytes(workspace)
     flavour = choose_flavour(wants_gpus=bool(archs))
     target = target or ("plugin" if flavour == FULL else "native")
-    lists = several(keep_fp32), several(skip), several(before), several(after)
-    options = Options(precision, varlen, target, sizes.longest, jit, samples, *lists, dump)
+    options = Options(precision, varlen, target, sizes.longest, jit, samples, keep_fp32, skip, before, after, dump)
     _require_buildable(flavour, options.target, options.varlen, archs)
     source = read_model(model)
     for path in (output, metadata_path(output)):

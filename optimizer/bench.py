@@ -18,7 +18,7 @@ from trtfuse.passes.signature import SEQ, Signature
 from trtfuse.pipeline import Pipeline
 from trtfuse.plugins.errors import Error
 from trtfuse.plugins.gpu import gpu_arch
-from trtfuse.profiles import Range, Ranges, Sizes
+from trtfuse.profiles import DEFAULT_BATCH, Range, Ranges, Sizes, default_seq
 from trtfuse.samples import Feed, read_samples
 from trtfuse.session import Session, load
 from trtfuse.timing import interleaved
@@ -45,8 +45,8 @@ def compare_speed(
         raise Error("this model has had its padding removed already; give its source")
     pipeline.fuse()
     sizes.check(signature := pipeline.graph.signature)
-    count, cap = next((found.usual for found in sizes.ranges["batch"]), 8), signature.longest or 1
-    lengths = next(iter(sizes.ranges["seq"]), Range(1, min(128, cap), min(512, cap)))
+    count = next(iter(sizes.ranges["batch"]), DEFAULT_BATCH).usual
+    lengths = next(iter(sizes.ranges["seq"]), default_seq(signature.longest))
     feeds = (
         read_samples(samples, signature, count)[: 8 * _BATCHES]
         if samples
@@ -146,8 +146,7 @@ def _batches(signature: Signature, count: int, lengths: Range) -> Iterator[Feed]
 
 def _tokens(signature: Signature, feed: Feed) -> tuple[int, int]:
     """The real ones, and all. A model without a sequence has one a sample."""
-    if signature.paddings:
-        real = signature.paddings[0].real(feed[signature.paddings[0].input])
+    if (real := signature.real(feed)) is not None:
         return int(real.sum()), real.size
     spec = signature.inputs[0]
     count = int(np.prod(feed[spec.name].shape[: 2 if len(spec.dims) <= 3 else 1]))

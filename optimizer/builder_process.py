@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from trtfuse.plugins.gpu import gpu_arch
+from trtfuse.tensorrt_log import error_logger
 
 Send = Callable[..., None]
 _RTX_DEFAULT_GPUS = [80, 86, 89, 120, 121]  # what it builds for when it is told nothing: all but Turing
 
 
 def build(trt: Any, folder: Path, engine: Path, job: dict[str, Any], send: Send) -> bool:
-    logger = _logger(trt, send)
+    logger = error_logger(trt, lambda message: send(error=message))
     if job["plugins"]:
         from trtfuse.plugins.register import register_plugins
 
@@ -59,15 +60,6 @@ def build(trt: Any, folder: Path, engine: Path, job: dict[str, Any], send: Send)
     gpus = [gpu_arch()] if job["flavour"] == "tensorrt" else job["gpus"] or _RTX_DEFAULT_GPUS
     send(built={"version": trt.__version__, "gpus": [f"sm_{gpu}" for gpu in gpus]})
     return True
-
-
-def _logger(trt: Any, send: Send) -> Any:
-    class Logger(trt.ILogger):
-        def log(self, severity: Any, message: str) -> None:
-            if int(severity) <= int(trt.ILogger.ERROR):
-                send(error=message)
-
-    return Logger()
 
 
 def _monitor(trt: Any, send: Send) -> Any:

@@ -13,6 +13,7 @@ from trtfuse.light_model import LightModel
 from trtfuse.passes.convert import all_nodes, captured, from_proto
 from trtfuse.plugins.errors import Error, Unsupported, one_line
 from trtfuse.plugins.op import DOMAIN, OPSET
+from trtfuse.rounding import HALF
 
 
 def import_graph(model: LightModel) -> gs.Graph:
@@ -38,8 +39,7 @@ def _to_dialect(light: onnx.ModelProto) -> onnx.ModelProto:
 
 def _require_matching_types(model: onnx.ModelProto) -> None:
     """The probes would notice a clash too, but they see half precision as fp32."""
-    half = onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
-    if not any(info.type.tensor_type.elem_type in half for info in model.graph.input):  # the weights are among them
+    if not any(info.type.tensor_type.elem_type in HALF for info in model.graph.input):  # the weights are among them
         return
     graph = onnx.GraphProto(node=model.graph.node, input=model.graph.input, initializer=model.graph.initializer)
     try:

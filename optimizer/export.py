@@ -32,8 +32,8 @@ def version() -> str:
 def export(graph: Graph, source: LightModel, token_outputs: dict[str, Tokens]) -> LightModel:
     outputs = source.proto.graph.output
     model = _export(graph, source, [info.name for info in outputs], graph.outputs)
+    is_packed_now = graph.packing and CU_SEQLENS not in {given.name for given in source.inputs}
     for info, tensor in zip(outputs, graph.outputs):
-        is_packed_now = graph.packing and CU_SEQLENS not in {given.name for given in source.inputs}
         if is_packed_now and (tokens := token_outputs.get(info.name)):
             info = _info(info.name, tokens.dtype, ["tokens", *tokens.rest])
         elif graph.probes and (is_packed_now or not info.type.tensor_type.HasField("shape")):

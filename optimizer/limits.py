@@ -10,6 +10,7 @@ from onnx import helper
 
 from trtfuse.passes.convert import subgraphs
 from trtfuse.plugins.errors import Error, Unsupported, one_line
+from trtfuse.plugins.op import DOMAIN
 
 MAX_NODES = 200_000  # with functions inlined
 MAX_NESTING = 16  # of subgraphs, and of function calls
@@ -24,7 +25,7 @@ def require_sane(model: onnx.ModelProto) -> None:
     depths: dict[tuple[str, str], int] = {}
     try:
         for key in graphlib.TopologicalSorter(calls).static_order():
-            sizes[key] = sum(sizes[inner] for inner in calls[key]) if key in calls and key[0] != "trtfuse" else 1
+            sizes[key] = sum(sizes[inner] for inner in calls[key]) if key in calls and key[0] != DOMAIN else 1
             depths[key] = max((1 + depths[inner] for inner in calls.get(key, ())), default=0)
     except graphlib.CycleError as cycle:
         raise _faulty(f"function {cycle.args[1][0][1]!r} calls itself") from None

@@ -1,6 +1,6 @@
 """What a user may ask for, checked once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -19,7 +19,7 @@ def require_choice(name: str, value: object, choices: object) -> None:
         raise Error(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}")
 
 
-def several(given: Any) -> tuple[Any, ...]:
+def _several(given: Any) -> tuple[Any, ...]:
     """One name, pattern or pass stands for a list of it."""
     return (given,) if isinstance(given, str) or callable(given) else tuple(given or ())
 
@@ -32,13 +32,15 @@ class Options:
     longest: int = 0  # the longest sequence that the user wants to run, if they said
     jit: bool = False
     samples: PathLike | None = None
-    keep_fp32: tuple[str, ...] = ()
-    skip: tuple[str, ...] = ()
-    before: tuple[UserPass, ...] = ()
-    after: tuple[UserPass, ...] = ()
+    keep_fp32: Collection[str] = ()
+    skip: Collection[str] = ()
+    before: Sequence[UserPass] = ()
+    after: Sequence[UserPass] = ()
     dump: PathLike | None = None
 
     def __post_init__(self) -> None:
+        for name in ("keep_fp32", "skip", "before", "after"):
+            object.__setattr__(self, name, _several(getattr(self, name)))
         if self.precision is not None:
             require_choice("precision", self.precision, Precision)
         require_choice("varlen", self.varlen, Varlen)

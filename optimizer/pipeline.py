@@ -2,7 +2,7 @@
 
 import fnmatch
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -193,7 +193,7 @@ class Pipeline:
         self.ranges_from = "generated inputs" + " and the samples" * bool(self.samples)
         return large
 
-    def _run_users(self, passes: tuple[UserPass, ...]) -> None:
+    def _run_users(self, passes: Sequence[UserPass]) -> None:
         for user_pass in passes:
             before = len(self.graph.nodes())
             self.graph = run_user_pass(self.graph, user_pass)

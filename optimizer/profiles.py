@@ -22,6 +22,14 @@ class Range(NamedTuple):
     most: int
 
 
+DEFAULT_BATCH = Range(1, 8, 32)
+
+
+def default_seq(longest: int | None) -> Range:
+    most = min(512, longest or 512)
+    return Range(1, min(128, most), most)
+
+
 def parse_ranges(name: str, given: Ranges) -> list[Range]:
     if given is None:
         return []
@@ -81,8 +89,7 @@ class Sizes:
         """An axis takes its range from the shapes of an input with it, else from its own option, else a default."""
         if self.ranges[TOKENS] and not interface.packing:
             raise Error("tokens applies only with varlen packed")
-        cap, named = interface.longest or 512, self._named_axes(interface)
-        defaults = {"batch": Range(1, 8, 32), "seq": Range(1, min(128, cap), min(512, cap))}
+        defaults, named = {"batch": DEFAULT_BATCH, "seq": default_seq(interface.longest)}, self._named_axes(interface)
         profiles = []
         for index in range(self._count):
             axes = defaults | {axis: found[index % len(found)] for axis, found in self.ranges.items() if found} | named

@@ -96,7 +96,7 @@ def _row(value: Any, words: Input, signature: Signature, where: str) -> dict[str
 
 def _fill(spec: Input, signature: Signature) -> int:
     padding = next((padding for padding in signature.paddings if padding.input == spec.name), None)
-    return padding.value + padding.inverted if padding else next((m for m in spec.marks if 0 <= m < spec.limit), 0)
+    return padding.fill if padding else next((m for m in spec.marks if 0 <= m < spec.limit), 0)
 
 
 def padded_batch(rows: list[Feed], signature: Signature) -> Feed:

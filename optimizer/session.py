@@ -11,7 +11,7 @@ from trtfuse.profiles import axis_ranges
 from trtfuse.runtimes import open_backend
 from trtfuse.runtimes.backend import Backend
 from trtfuse.runtimes.buffers import Buffer, check_buffers
-from trtfuse.runtimes.parts import Part, plan
+from trtfuse.runtimes.parts import Part, free_axes_of, plan
 from trtfuse.runtimes.requests import Request, read_request
 from trtfuse.source import Model
 
@@ -28,6 +28,7 @@ class Session:
         self._backend: Backend | None = backend
         self._interface = interface = backend.metadata.interface
         self._profiles = [axis_ranges(profile, interface) for profile in backend.profiles]
+        self._free, self._specs = free_axes_of(interface), {tensor.name: tensor for tensor in interface.outputs}
         self.inputs = [tensor.name for tensor in interface.inputs]
         self.outputs = [tensor.name for tensor in interface.outputs]
         self.runs_on = backend.on
@@ -42,12 +43,13 @@ class Session:
             name: Buffer.of(value, f"input {name!r}") for name, value in inputs.items() if hasattr(value, "__dlpack__")
         }
         request = read_request(self._interface, {**inputs, **{name: buffer.read() for name, buffer in shared.items()}})
-        specs, out = {tensor.name: tensor for tensor in self._interface.outputs}, out or {}
+        specs, out = self._specs, out or {}
         shapes = {name: request.shape(spec) for name, spec in specs.items()} if out else {}
         expected = {name: (specs[name].dtype, shape) for name, shape in shapes.items()}
         buffers = check_buffers(out, expected, _memory(inputs, shared) if out else {}, backend.device)
         # A GPU buffer of the exact size can be computed into, which a bucket's spare rows would prevent.
-        parts = plan(request, self._profiles, backend.replays and all(b.device is None for b in buffers.values()))
+        rounds = backend.replays and all(b.device is None for b in buffers.values())
+        parts = plan(request, self._profiles, self._free, rounds)
 
         # No buffer is written while another's shape is still unchecked.
         is_settled = all(shapes[name] is not None for name in buffers)

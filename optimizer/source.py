@@ -51,11 +51,6 @@ def read_model(model: Model) -> LightModel:
     return lighten(model)
 
 
-def resolve(model: Model) -> Model:
-    """The file itself in place of a folder or a hub id."""
-    return locate(model) if isinstance(model, str | os.PathLike) else model
-
-
 def locate(name: str | os.PathLike[str]) -> Path:
     """The ONNX file that `name` means, downloaded if need be."""
     path = Path(name)

@@ -41,16 +41,12 @@ def generated(
         feed = signature.feed(axes, pattern, seed)
         shape = "x".join(str(axes[axis]) for axis in (BATCH, SEQ) if axis in axes) or "the static shape"
         label = f"{shape} with {_WORDS[pattern]}" if has_mask else shape
-        yield Trial(label, feed, _real(signature, feed), seq == 1 or bool(stride))
+        yield Trial(label, feed, signature.real(feed), seq == 1 or bool(stride))
 
 
 def sampled(signature: Signature, samples: Sequence[Feed], packed: bool) -> Iterator[Trial]:
     for number, feed in enumerate(samples, 1):
-        real = _real(signature, feed)
+        real = signature.real(feed)
         if packed and real is not None and (real[:, 1:] > real[:, :-1]).any():
             raise Error(f"sample batch {number} has left padding or holes, and varlen packed means right padding")
         yield Trial(f"sample batch {number}", feed, real)
-
-
-def _real(signature: Signature, feed: Feed) -> np.ndarray | None:
-    return next((padding.real(feed[padding.input]) for padding in signature.paddings), None)

@@ -60,10 +60,6 @@ def _plus(graph: Graph, x: gs.Tensor, bias: gs.Tensor | None) -> gs.Tensor:
     return x if bias is None else graph.add("Add", x, bias)
 
 
-def _times(graph: Graph, x: gs.Tensor, factor: float) -> gs.Tensor:
-    return x if factor == 1 else graph.add("Mul", x, graph.constant(factor, graph.dtype(x)))
-
-
 def _gelu(graph: Graph, node: gs.Node) -> list[gs.Tensor | None]:
     form = "tanh" if node.op == "FastGelu" else "none"
     return [graph.add("Gelu", _plus(graph, node.inputs[0], given(node, 1)), approximate=form)]
@@ -71,7 +67,7 @@ def _gelu(graph: Graph, node: gs.Node) -> list[gs.Tensor | None]:
 
 def _quick_gelu(graph: Graph, node: gs.Node) -> list[gs.Tensor | None]:
     x = node.inputs[0]
-    return [graph.add("Mul", x, graph.add("Sigmoid", _times(graph, x, node.attrs.get("alpha", 1.702))))]
+    return [graph.add("Mul", x, graph.add("Sigmoid", graph.scaled(x, node.attrs.get("alpha", 1.702))))]
 
 
 def _fused_matmul(graph: Graph, node: gs.Node) -> list[gs.Tensor | None]:
@@ -81,7 +77,7 @@ def _fused_matmul(graph: Graph, node: gs.Node) -> list[gs.Tensor | None]:
             order = [*order[1:-1], 0, order[-1]]
         return transpose(graph, x, [*order[:-2], *order[:-3:-1]] if node.attrs.get(f"trans{name}") else order)
 
-    return [_times(graph, graph.add("MatMul", *map(operand, node.inputs, "AB")), node.attrs.get("alpha", 1))]
+    return [graph.scaled(graph.add("MatMul", *map(operand, node.inputs, "AB")), node.attrs.get("alpha", 1))]
 
 
 def _fused_gemm(graph: Graph, node: gs.Node) -> list[gs.Tensor | None]:

@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 from trtfuse.passes.declined import Declined
 from trtfuse.passes.flow import given
 from trtfuse.passes.graph import Graph
-from trtfuse.passes.layouts import transpose
+from trtfuse.passes.layouts import BY_HEAD, transpose
 from trtfuse.passes.sizes import reshape, size_tensor
 
 
@@ -24,7 +24,7 @@ def _rotary(graph: Graph, node: gs.Node) -> None:
     """As plain ops it is seen to treat each token alone, so padding can be removed around it."""
     add, (x, cos, sin), positions = graph.add, node.inputs[:3], given(node, 3)
     is_flat = graph.rank(x) == 3
-    by_token = add("Reshape", x, [0, 0, node.attrs["num_heads"], -1]) if is_flat else transpose(graph, x, (0, 2, 1, 3))
+    by_token = add("Reshape", x, [0, 0, node.attrs["num_heads"], -1]) if is_flat else transpose(graph, x, BY_HEAD)
     head_size = graph.shapes(by_token)[0][-1]
     half = (node.attrs.get("rotary_embedding_dim") or head_size) // 2
     if node.attrs.get("interleaved") or 2 * half != head_size:
@@ -33,21 +33,18 @@ def _rotary(graph: Graph, node: gs.Node) -> None:
     first, second = add("Slice", by_token, [0], [half], [-1]), add("Slice", by_token, [half], [head_size], [-1])
     real = add("Sub", add("Mul", first, cos), add("Mul", second, sin))
     turned = add("Concat", real, add("Add", add("Mul", first, sin), add("Mul", second, cos)), axis=-1)
-    graph.replace(
-        node.outputs[0], add("Reshape", turned, [0, 0, -1]) if is_flat else transpose(graph, turned, (0, 2, 1, 3))
-    )
+    graph.replace(node.outputs[0], add("Reshape", turned, [0, 0, -1]) if is_flat else transpose(graph, turned, BY_HEAD))
 
 
 def _gemm(graph: Graph, node: gs.Node) -> None:
-    def scaled(tensor: gs.Tensor, by: float) -> gs.Tensor:
-        return tensor if by == 1 else graph.add("Mul", tensor, graph.constant(by, graph.dtype(tensor)))
-
     a, b = (transpose(graph, x, (1, 0)) if node.attrs.get(f"trans{n}") else x for n, x in zip("AB", node.inputs))
     alpha = node.attrs.get("alpha", 1)
     stored = isinstance(b, gs.Constant)
-    result = graph.add("MatMul", a, scaled(b, alpha)) if stored else scaled(graph.add("MatMul", a, b), alpha)
+    result = (
+        graph.add("MatMul", a, graph.scaled(b, alpha)) if stored else graph.scaled(graph.add("MatMul", a, b), alpha)
+    )
     if (c := given(node, 2)) is not None and node.attrs.get("beta", 1):
-        result = graph.add("Add", result, scaled(c, node.attrs.get("beta", 1)))
+        result = graph.add("Add", result, graph.scaled(c, node.attrs.get("beta", 1)))
     graph.replace(node.outputs[0], result)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
-from onnx import NodeProto
+from onnx import NodeProto, helper
 
 from trtfuse.passes.convert import attribute_value
 from trtfuse.passes.declined import Declined, Missed
@@ -105,6 +105,12 @@ class Graph:
     def clone(self, node: gs.Node, inputs: Sequence[Any], **attrs: Any) -> list[gs.Tensor]:
         """The node's operation on other inputs."""
         return self.add_node(node.op, inputs, {**node.attrs, **attrs}, len(node.outputs), node.domain)
+
+    def cast(self, tensor: gs.Tensor, dtype: np.dtype) -> gs.Tensor:
+        return self.add("Cast", tensor, to=helper.np_dtype_to_tensor_dtype(dtype))
+
+    def scaled(self, tensor: gs.Tensor, factor: float) -> gs.Tensor:
+        return tensor if factor == 1 else self.add("Mul", tensor, self.constant(factor, self.dtype(tensor)))
 
     def inline(self, steps: Iterable[NodeProto], tensors: dict[str, gs.Tensor]) -> None:
         """Add a function's nodes, less what adds nothing. `tensors` holds its inputs, and gains the rest."""

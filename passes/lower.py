@@ -4,7 +4,6 @@ import functools
 
 import numpy as np
 import onnx_graphsurgeon as gs
-from onnx import helper
 
 from trtfuse.passes.graph import Graph
 from trtfuse.passes.lower_attention import lower_attention
@@ -45,9 +44,7 @@ def _norm(graph: Graph, node: gs.Node, op: NormOp) -> list[gs.Tensor]:
 
 
 def _as(graph: Graph, tensor: gs.Tensor, dtype: np.dtype) -> gs.Tensor:
-    return (
-        tensor if graph.dtype(tensor) == dtype else graph.add("Cast", tensor, to=helper.np_dtype_to_tensor_dtype(dtype))
-    )
+    return tensor if graph.dtype(tensor) == dtype else graph.cast(tensor, dtype)
 
 
 def _inline(graph: Graph, node: gs.Node, op: FusedOp) -> list[gs.Tensor]:

@@ -9,7 +9,7 @@ import functools
 
 import numpy as np
 import onnx_graphsurgeon as gs
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from trtfuse.passes.graph import Graph
 from trtfuse.passes.rows import Rows
@@ -89,7 +89,7 @@ def _mask(
         bias = add("Unsqueeze", add("Gather", given["relative"].values.astype(dtype), column, axis=1), [0])
     elif "bias" in given:
         bias = add("Max", given["bias"], np.float32(lowest))
-        bias = bias if dtype == np.float32 else add("Cast", bias, to=helper.np_dtype_to_tensor_dtype(dtype))
+        bias = bias if dtype == np.float32 else graph.cast(bias, dtype)
     elif visible is None:
         return None
     else:  # A query that sees no key would give NaN. Its result is unspecified, so it may as well see them all.

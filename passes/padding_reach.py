@@ -61,7 +61,7 @@ def free_axes(graph: Graph) -> list[str]:
         return []
     seq = axis_sizes(graph, SEQ)[1] if SEQ in signature.axes else 1
     feed = signature.feed(signature.sizes(3, seq), "wide", seed=1)  # its last three columns are padding
-    real = next((padding.real(feed[padding.input]) for padding in signature.paddings), None)
+    real = signature.real(feed)
     try:
         whole = probe_at(graph, feed).evaluate(graph.outputs)
         for axis, size in ((BATCH, 2), (SEQ, seq - 3)):

@@ -11,7 +11,7 @@ import onnx_graphsurgeon as gs
 
 from trtfuse.passes.flow import LAYOUTS, readers
 from trtfuse.passes.graph import Graph
-from trtfuse.passes.layouts import indices, is_layout, push
+from trtfuse.passes.layouts import indices, is_layout, push, transpose
 from trtfuse.passes.sizes import reshape
 from trtfuse.passes.tokens import Plan, Tokens, token_wise, tokens_of
 
@@ -68,7 +68,7 @@ def _picked(graph: Graph, node: gs.Node, pick: Pick, plans: list[tuple[gs.Node, 
             return rows[id(tensor)]
         taken = graph.add("Gather", tensor, pick.column, axis=tokens.seq)
         order = [axis - (axis > tokens.seq) for axis in tokens.order if axis != tokens.seq]
-        return taken if order == sorted(order) else graph.add("Transpose", taken, perm=order)
+        return transpose(graph, taken, order)
 
     for other, plan in reversed(plans):
         graph.scope = other.name

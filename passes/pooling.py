@@ -3,7 +3,6 @@
 import math
 
 import onnx_graphsurgeon as gs
-from onnx import helper
 
 from trtfuse.passes.flow import given, is_op
 from trtfuse.passes.graph import Graph
@@ -26,7 +25,7 @@ def pooler(graph: Graph, node: gs.Node, rows: Rows) -> Plan | None:
     elif _sums_over_tokens(graph, node, tokens):
 
         def pool(packed: gs.Tensor) -> gs.Tensor:
-            members = graph.add("Cast", rows.members, to=helper.np_dtype_to_tensor_dtype(tokens.dtype))
+            members = graph.cast(rows.members, tokens.dtype)
             flat = packed if len(tokens.rest) == 1 else graph.add("Reshape", packed, [0, math.prod(tokens.rest)])
             return graph.add("MatMul", members, flat)
 

@@ -6,7 +6,7 @@ from enum import Enum
 import ml_dtypes
 import numpy as np
 import onnx_graphsurgeon as gs
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from trtfuse.passes.declined import Declined
 from trtfuse.passes.flow import LAYOUTS, producer
@@ -104,11 +104,12 @@ class _Narrowing:
         return id(tensor) in self.halves or (cast is not None and self.graph.dtype(cast.inputs[0]) == self.half)
 
     def _fits(self, tensor: gs.Tensor) -> bool:
+        if id(tensor) in self.wide:
+            return False
+        if self.graph.is_activation(tensor):
+            return True
         limits = ml_dtypes.finfo(self.half)
-        if not isinstance(tensor, gs.Constant):
-            if id(tensor) in self.wide or self.graph.is_activation(tensor):
-                return id(tensor) not in self.wide
-            # A mask's fill may be the lowest float, which even bf16 rounds to -inf.
+        if not isinstance(tensor, gs.Constant):  # a mask's fill may be the lowest float, which even bf16 rounds to -inf
             return all(abs(probe.value(tensor)).max(initial=0) <= limits.max for probe in self.graph.probes[:-1])
         values = tensor.values
         largest = max(values.max(initial=0), -values.min(initial=0))
@@ -118,7 +119,7 @@ class _Narrowing:
     def _narrow(self, tensor: gs.Tensor) -> gs.Tensor:
         if id(tensor) not in self.halves:
             if not isinstance(tensor, gs.Constant):
-                return self.graph.add("Cast", tensor, to=helper.np_dtype_to_tensor_dtype(self.half))
+                return self.graph.cast(tensor, self.half)
             self.halves[id(tensor)] = tensor, self.graph.constant(tensor.values.astype(self.half), name=tensor.name)
         return self.halves[id(tensor)][1]
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import onnx_graphsurgeon as gs
-from onnx import helper
 
 from trtfuse.passes.flow import producer, readers
 from trtfuse.passes.graph import Graph
@@ -78,7 +77,7 @@ class Repacking:
                 (old, self._pad(self.inputs[old.name], tokens, padding.value if old.name == padding.input else 0)),
             ]
         mask = graph.add("Not", self.rows.real) if padding.inverted else self.rows.real
-        mask = graph.add("Cast", mask, to=helper.np_dtype_to_tensor_dtype(tokens.dtype))
+        mask = graph.cast(mask, tokens.dtype)
         return [
             *swaps,
             (old, self._in_order(graph.add("Reshape", mask, [0, 0, *tokens.rest]) if tokens.rest else mask, tokens)),

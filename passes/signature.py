@@ -57,9 +57,18 @@ class Padding:
     inverted: bool = False
     counted: bool = False
 
+    @property
+    def fill(self) -> int:
+        """What the input holds at padding."""
+        return self.value + self.inverted
+
+    def marked(self, array: np.ndarray) -> np.ndarray:
+        """bool [batch, seq]: the tokens that the input calls real."""
+        return ((array == self.value) if self.inverted else (array != self.value)).reshape(len(array), -1)
+
     def real(self, array: np.ndarray) -> np.ndarray:
-        """bool [batch, seq]"""
-        real = ((array == self.value) if self.inverted else (array != self.value)).reshape(len(array), -1)
+        """bool [batch, seq]: those that the model takes for real."""
+        real = self.marked(array)
         return np.arange(real.shape[1]) < real.sum(1, keepdims=True) if self.counted else real
 
 
@@ -81,6 +90,10 @@ class Signature:
             too_long = axis.kind == "seq" and self.longest is not None and size > self.longest
             sizes[axis] = max(1, min(seq, self.longest or seq) - axis.rank) if too_long else size
         return sizes
+
+    def real(self, feed: Mapping[str, np.ndarray]) -> np.ndarray | None:
+        """bool [batch, seq], or None if no input tells."""
+        return next((padding.real(feed[padding.input]) for padding in self.paddings), None)
 
     def feed(
         self, sizes: Mapping[Axis, int], pattern: Pattern, seed: int = 0, lengths: np.ndarray | None = None

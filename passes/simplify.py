@@ -43,7 +43,7 @@ def _unchanged_input(graph: Graph, node: gs.Node) -> gs.Tensor | None:
         return node.inputs[0] if graph.dtype(node.inputs[0]) == to else None
     if node.op == "CastLike":
         x, to = node.inputs[0], graph.dtype(node.inputs[1])
-        return x if graph.dtype(x) == to else graph.add("Cast", x, to=helper.np_dtype_to_tensor_dtype(to))
+        return x if graph.dtype(x) == to else graph.cast(x, to)
     neutral, places = _NEUTRAL.get(node.op, (0, ()))
     for place in places:
         operand, x = node.inputs[place], node.inputs[1 - place]

@@ -50,7 +50,7 @@ def widen(graph: Graph, output_types: Sequence[np.dtype | None]) -> None:
             graph.replace(tensor, wide, keep=wide.inputs)
     for index, dtype in enumerate(output_types):
         if dtype is not None and dtype.name in _HALF:
-            graph.outputs[index] = graph.add("Cast", graph.outputs[index], to=helper.np_dtype_to_tensor_dtype(dtype))
+            graph.outputs[index] = graph.cast(graph.outputs[index], dtype)
 
 
 def _constants(graph: Graph) -> list[gs.Constant]:

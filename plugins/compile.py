@@ -14,7 +14,7 @@ from triton.compiler import ASTSource
 from trtfuse.plugins.arguments import by_parameter, triton_type
 from trtfuse.plugins.errors import Unsupported
 from trtfuse.plugins.kernels import KERNELS
-from trtfuse.plugins.op import Launch, Operand, PluginOp
+from trtfuse.plugins.op import Attributes, Launch, Operand, PluginOp
 
 MAX_SHARED = 48 * 1024  # more needs a call that an ahead-of-time plugin cannot make
 OLDEST_ARCH = 80
@@ -32,12 +32,12 @@ class Kernel:
     stages: int
 
 
-def compile_kernel(op: PluginOp, operands: Sequence[Operand], launch: Launch, arch: int) -> Kernel:
-    """`operands` are the op's inputs, then its outputs. Only their types count."""
+def compile_kernel(op: PluginOp, inputs: Sequence[Operand], attrs: Attributes, launch: Launch, arch: int) -> Kernel:
     if arch < OLDEST_ARCH:
         raise Unsupported(
             f"the kernels need sm_{OLDEST_ARCH} or later, and this GPU is sm_{arch}; use the native target"
         )
+    operands = *inputs, *op.results(inputs, attrs)
     types = {name: f"*{triton_type(x.dtype)}" for name, x in zip((*op.inputs, *op.outputs), operands)}
     types |= dict.fromkeys(launch.scalars, "i32")
     variant = launch.kernel, tuple(types.items()), tuple(launch.constants.items()), arch
@@ -77,8 +77,7 @@ def _compile(
     found = compiled.metadata
     if found.global_scratch_size or found.profile_scratch_size:
         raise Unsupported(f"Triton {triton.__version__} wants scratch memory for {name}, and a plugin has none")
-    count = sum(kind.startswith("*") or kind == "i32" for _, kind in types)
-    ptx = _first_parameters(compiled.asm["ptx"], count)
+    ptx = _first_parameters(compiled.asm["ptx"], len(types))
     return Kernel(found.name, ptx, 32 * found.num_warps, found.shared, stages)
 
 

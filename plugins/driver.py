@@ -63,12 +63,12 @@ def launch_op(
     """`pointers` are the inputs', then the outputs'. Only tuning gives a `launch` other than the op's own."""
     from trtfuse.plugins.compile import compile_kernel
 
-    launch, operands = launch or op.launch(inputs, attrs, arch), [*inputs, *op.results(inputs, attrs)]
+    launch = launch or op.launch(inputs, attrs, arch)
     if not all(launch.grid):
         return
     if any(pointer % 16 for pointer in pointers):
         raise Error(f"a tensor of {op.op_type} is not aligned to 16 bytes")
-    kernel = compile_kernel(op, operands, launch, arch)
+    kernel = compile_kernel(op, inputs, attrs, launch, arch)
     function = _function(kernel.ptx, kernel.name, int(cuda("cuCtxGetCurrent")))
     count = len(op.inputs)
     values = (*pointers[:count], *launch.scalars.values(), *pointers[count:])

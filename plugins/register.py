@@ -51,7 +51,7 @@ def _register(trtp: Any, op: PluginOp) -> None:
 
         inputs, attrs = [*map(_symbolic, arguments[:count])], dict(zip(op.attributes, arguments[count:]))
         launch = op.launch(inputs, attrs, _arch())
-        kernel = compile_kernel(op, [*inputs, *op.results(inputs, attrs)], launch, _arch())
+        kernel = compile_kernel(op, inputs, attrs, launch, _arch())
         parameters = trtp.KernelLaunchParams(*launch.grid, block_x=kernel.threads, shared_mem=kernel.shared)
         scalars = tuple(trtp.SymInt32(size) for size in launch.scalars.values())
         return kernel.name, kernel.ptx, parameters, trtp.SymIntExprs.from_tuple(scalars)

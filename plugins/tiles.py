@@ -27,9 +27,13 @@ class Key(NamedTuple):
     biased: bool
 
 
+def read_rows(path: Path) -> dict[Key, dict[str, Any]]:
+    return {Key(*(row[name] for name in Key._fields)): row for row in json.loads(path.read_text())}
+
+
 @functools.cache
 def rows() -> dict[Key, dict[str, Any]]:
-    return {Key(*(row[name] for name in Key._fields)): row for row in json.loads(TABLE.read_text())}
+    return read_rows(TABLE)
 
 
 def attention_tile(arch: int, dtype: str, block_d: int, biased: bool) -> Tile:

@@ -135,3 +135,17 @@ def install(monkeypatch, model, built):
     }.items():
         monkeypatch.setattr(f"trtfuse.runtimes.{name}", value)
     return engine
+
+
+def install_builder(monkeypatch, flavour):
+    """Gives the list of the jobs that it gets."""
+    jobs = []
+
+    def run_builder(model, job, path, *_):
+        path.write_bytes(b"ftrt stand-in")
+        jobs.append(job)
+        return {"version": "11.0", "gpus": ["sm_90"]}, None
+
+    monkeypatch.setattr("trtfuse.api.choose_flavour", lambda **_: flavour)
+    monkeypatch.setattr("trtfuse.api.run_builder", run_builder)
+    return jobs

@@ -25,7 +25,7 @@ PACKED = FusedAttention("Packed")
 def compiled(case, arch):
     """Also holds the kernel to TensorRT's launch: inputs, int32 scalars, outputs, and nothing after them."""
     op, launch = case.op, case.op.launch(case.operands, case.attrs, arch)
-    kernel = compile_kernel(op, [*case.operands, *op.results(case.operands, case.attrs)], launch, arch)
+    kernel = compile_kernel(op, case.operands, case.attrs, launch, arch)
     (parameters,) = re.findall(rf"\.entry {kernel.name}\((.*?)\)", kernel.ptx, re.DOTALL)
     wanted = ["64"] * len(op.inputs) + ["32"] * len(launch.scalars) + ["64"] * len(op.outputs)
     assert re.findall(r"\.param \.\w(\d+)", parameters) == wanted

@@ -23,13 +23,8 @@ pytest.importorskip("cuda.bindings")
 
 @pytest.fixture
 def opened(monkeypatch, tmp_path):
-    def write(model, job, path, *_):
-        path.write_bytes(b"ftrt stand-in")
-        return {"version": "11.0", "gpus": ["sm_90"]}, None
-
     def make(varlen="packed", source=SOURCE, **sizes):
-        monkeypatch.setattr(api, "choose_flavour", lambda **_: builder.FULL)
-        monkeypatch.setattr(api, "run_builder", write)
+        stand_ins.install_builder(monkeypatch, builder.FULL)
         result = trtfuse.build(source, tmp_path / "e", "fp32", varlen, verify=False, **sizes)
         engine = stand_ins.install(monkeypatch, api.light_model(result), read_engine_metadata(tmp_path / "e"))
         sessions.append(trtfuse.load(tmp_path / "e"))

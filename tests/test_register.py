@@ -124,7 +124,7 @@ def test_the_embedded_kernel_is_launched_as_ours_is(in_child, case):
         name: float(np.float32(value)) if isinstance(value, float) else value for name, value in case.attrs.items()
     }
     launch, results = case.op.launch(case.operands, attrs, ARCH), case.op.results(case.operands, attrs)
-    kernel = compile_kernel(case.op, [*case.operands, *results], launch, ARCH)
+    kernel = compile_kernel(case.op, case.operands, attrs, launch, ARCH)
     assert in_child(ahead_of_time, case) == {
         "results": [(x.shape, x.dtype) for x in results],
         "grid": launch.grid,

@@ -9,8 +9,9 @@ from tritonclient.grpc import model_config_pb2
 import trtfuse
 from tests.compare import assert_close, run
 from tests.encoders import encoder, feed
+from tests.stand_ins import install_builder
 from tests.test_session import INPUTS, SOURCE, WANT
-from trtfuse import api, builder
+from trtfuse import builder
 from trtfuse.metadata import read_metadata
 from trtfuse.serving import repository
 from trtfuse.serving.batching import answer
@@ -22,19 +23,12 @@ def config(folder):
 
 @pytest.fixture
 def deploy(cli, tmp_path, monkeypatch):
-    def stand_in(model, job, path, *_):
-        path.write_bytes(b"ftrt stand-in")
-        jobs.append(job)
-        return {"version": "11.0", "gpus": ["sm_90"]}, None
-
     def run(*flags, model=SOURCE, flavour=None):
         monkeypatch.setattr(repository, "flavour_that_runs", lambda: flavour)
-        monkeypatch.setattr(api, "choose_flavour", lambda **_: flavour)
-        monkeypatch.setattr(api, "run_builder", stand_in)
+        run.jobs = install_builder(monkeypatch, flavour)
         onnx.save(model, tmp_path / "my model.onnx")
         return cli("deploy", "my model.onnx", "-o", "models", *flags)
 
-    run.jobs = jobs = []
     return run
 
 

@@ -39,9 +39,9 @@ def fits(key: Key, tile: Tile) -> bool:
     kinds = (("float16", -1), ("bfloat16", 200)) if key.half else (("float32", -1),)
     for (dtype, window), op in itertools.product(kinds, ops):
         case = attention_case(op, [1], dtype, 12, key.head_size, before=window, after=window)
-        operands = [*case.operands, *op.results(case.operands, case.attrs)]
+        launch = op.launch(case.operands, case.attrs, key.arch, tile)
         try:
-            kernel = compile_kernel(op, operands, op.launch(case.operands, case.attrs, key.arch, tile), key.arch)
+            kernel = compile_kernel(op, case.operands, case.attrs, launch, key.arch)
         except Unsupported:
             return False
         if kernel.stages < tile.stages or (key.half and resources(kernel).spilled_bytes):
@@ -82,11 +82,7 @@ def slowness(key: Key, fitting: list[Tile], device: str, toy: bool) -> dict[Tile
 
 
 def write_rows(path: Path, new: dict[Key, tuple[Tile, str | None]]) -> None:
-    rows = (
-        {Key(*(row[name] for name in Key._fields)): row for row in json.loads(path.read_text())}
-        if path.exists()
-        else {}
-    )
+    rows = tiles.read_rows(path) if path.exists() else {}
     rows |= {key: {**key._asdict(), "tile": list(tile), "measured": gpu} for key, (tile, gpu) in new.items()}
     write_bytes(path, ("[\n" + ",\n".join(json.dumps(rows[key]) for key in sorted(rows)) + "\n]\n").encode())
 

@@ -39,6 +39,10 @@ def _read(model: str, writes: list[str | None], reads: str | None = None) -> Any
     return source
 
 
+def _pass_options(samples: str | None, keep_fp32: list[str] | None, no_verify: bool, **more: Any) -> dict[str, Any]:
+    return {"samples": samples, "keep_fp32": keep_fp32, "verify": not no_verify, **more}
+
+
 def _finish(result: "trtfuse.Result", output: str, report: str | None) -> None:
     from trtfuse.cli.summary import say_report
 
@@ -76,13 +80,7 @@ def build(
     sizes: dict[str, Any] = {"batch": batch, "seq": seq, "tokens": tokens}
     sizes |= {"min_shapes": min_shapes, "opt_shapes": opt_shapes, "max_shapes": max_shapes}
     builder: dict[str, Any] = {"gpus": gpu or (), "workspace": workspace, "timing_cache": timing_cache, "jit": jit}
-    passes: dict[str, Any] = {
-        "samples": samples,
-        "keep_fp32": keep_fp32,
-        "skip": skip,
-        "dump": dump,
-        "verify": not no_verify,
-    }
+    passes = _pass_options(samples, keep_fp32, no_verify, skip=skip, dump=dump)
     with progress_bar() as progress:
         result = trtfuse.build(
             source, output, precision or "fp16", varlen, target, **sizes, **builder, **passes, progress=progress
@@ -110,13 +108,7 @@ def optimize(
 ) -> None:
     """Optimize and verify, and stop at the ONNX graph."""
     source = _read(model, [output, report], samples)
-    passes: dict[str, Any] = {
-        "samples": samples,
-        "keep_fp32": keep_fp32,
-        "skip": skip,
-        "dump": dump,
-        "verify": not no_verify,
-    }
+    passes = _pass_options(samples, keep_fp32, no_verify, skip=skip, dump=dump)
     with progress_bar() as progress:
         result = trtfuse.optimize(
             source, precision, varlen, target or "plugin", seq=seq, jit=jit, **passes, progress=progress
@@ -155,7 +147,7 @@ def explain(model: flags.Model, html: flags.Html = None, skip: flags.Skip = None
     from trtfuse.options import Options
     from trtfuse.pipeline import Pipeline
 
-    pipeline = Pipeline(_read(model, [html, report]), Options(precision="fp32", skip=tuple(skip or ())))
+    pipeline = Pipeline(_read(model, [html, report]), Options(precision="fp32", skip=skip or ()))
     pipeline.fuse()
     layers = layers_of(pipeline)
     found = pipeline.report(pipeline.finish())
@@ -227,7 +219,7 @@ def deploy(
     from trtfuse.serving.repository import default_name, write_repository
 
     source, name = _read(model, [report], samples), name or default_name(model)
-    settings: dict[str, Any] = {"samples": samples, "keep_fp32": keep_fp32, "verify": not no_verify}
+    settings = _pass_options(samples, keep_fp32, no_verify)
     with progress_bar() as progress:
         result, chosen = write_repository(
             source, output, name, backend, precision, varlen, batch, seq, progress=progress, **settings

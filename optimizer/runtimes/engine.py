@@ -27,6 +27,7 @@ from trtfuse.plugins.gpu import gpu_arch
 from trtfuse.plugins.register import register_plugins
 from trtfuse.runtimes.backend import Backend
 from trtfuse.runtimes.buffers import Buffer
+from trtfuse.tensorrt_log import error_logger
 
 MAX_CONTEXTS = 64
 _ALIGNMENT = 256  # that TensorRT wants of a tensor's address
@@ -54,7 +55,7 @@ class Engine(Backend):
         if "jit" in built.plugins.values():
             register_plugins(built.plugins)
         self._errors: list[str] = []
-        self._logger, self._lock = _logger(trt, self._errors), threading.Lock()
+        self._logger, self._lock = error_logger(trt, self._errors.append), threading.Lock()
         self._shaped: OrderedDict[object, _Shaped] = OrderedDict()
         self._memory: dict[str | None, tuple[int, int]] = {}  # address and size, by tensor; None is the scratch
         with use_device(0):
@@ -188,15 +189,6 @@ def _matching_tensorrt(path: PathLike, built: EngineMetadata) -> Any:
             f"{path} was built for {', '.join(built.gpus)}, and this GPU is sm_{gpu_arch()}; build it again here"
         )
     return trt
-
-
-def _logger(trt: Any, errors: list[str]) -> Any:
-    class Logger(trt.ILogger):
-        def log(self, severity: Any, message: str) -> None:
-            if int(severity) <= int(trt.ILogger.ERROR):
-                errors.append(message)
-
-    return Logger()
 
 
 def _drop_graph(shaped: _Shaped) -> None:

@@ -28,7 +28,7 @@ class Part:
 
     def feed(self, request: Request) -> dict[str, np.ndarray]:
         interface, feed = request.interface, {}
-        fills = {padding.input: padding.value + padding.inverted for padding in interface.paddings}
+        fills = {padding.input: padding.fill for padding in interface.paddings}
         for spec in interface.inputs:
             if interface.packing and spec.name == MAX_SEQLEN:
                 feed[spec.name] = np.zeros(self.rounded["seq"], np.int32)
@@ -61,9 +61,8 @@ def bucket(axis: str, size: int) -> int:
     return max(1, -(-size // step)) * step
 
 
-def plan(request: Request, profiles: Sequence[Axes], replays: bool) -> list[Part]:
+def plan(request: Request, profiles: Sequence[Axes], free: set[str], replays: bool) -> list[Part]:
     interface = request.interface
-    free = _free_axes(interface)
     limits = profiles or [{axis: Range(1, 1, 2**31 - 2) for axis in request.sizes}]
     if interface.longest:
         limits = [
@@ -78,7 +77,7 @@ def plan(request: Request, profiles: Sequence[Axes], replays: bool) -> list[Part
     return list(_split(request, limits, free, replays))
 
 
-def _free_axes(interface: Interface) -> set[str]:
+def free_axes_of(interface: Interface) -> set[str]:
     """Those along which inputs can be cut or padded, and outputs put together again."""
     axes = {"batch", "seq", TOKENS} if interface.packing else set(interface.free_axes)
     for output in interface.outputs:

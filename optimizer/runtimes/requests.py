@@ -61,15 +61,21 @@ def read_request(interface: Interface, inputs: Mapping[str, Any]) -> Request:
     else:
         _read_padded(request, packing, inputs)
     for axis, size in request.sizes.items():
-        name = CU_SEQLENS if packing and CU_SEQLENS in inputs else next(iter(packing.orders)) if packing else ""
-        name = name or next(spec.name for spec in interface.inputs if axis in (spec.shape or ()))
         if not size and axis != TOKENS:
+            name = _input_with(axis, interface, inputs)
             raise Error(f"input {name!r} is empty along its {axis} axis, which must be at least 1")
         if axis.startswith("seq") and interface.longest and size > interface.longest:
+            name = _input_with(axis, interface, inputs)
             raise Error(
                 f"input {name!r} has a sequence of {size} tokens, and the allowed range is 1 to {interface.longest}"
             )
     return request
+
+
+def _input_with(axis: str, interface: Interface, inputs: Mapping[str, Any]) -> str:
+    if interface.packing:
+        return CU_SEQLENS if CU_SEQLENS in inputs else next(iter(interface.packing.orders))
+    return next(spec.name for spec in interface.inputs if axis in (spec.shape or ()))
 
 
 def _require_names(wanted: Sequence[str], inputs: Mapping[str, Any], optional: str | None = None) -> None:
@@ -97,7 +103,7 @@ def _read_packed(request: Request, packing: Packing, inputs: Mapping[str, Any]) 
         raise Error(
             f"input 'cu_seqlens' is {shown}; it needs 2 entries or more, from 0 to at most {tokens} and never falling"
         )
-    bound = np.shape(inputs.get(MAX_SEQLEN, range(lengths.max())))
+    bound = np.shape(inputs[MAX_SEQLEN]) if MAX_SEQLEN in inputs else (lengths.max(),)
     if len(bound) != 1 or bound[0] < lengths.max():
         raise Error(
             f"input 'max_seqlen' has shape {list(bound)}; its length must be at least {lengths.max()}, the longest"
@@ -149,7 +155,7 @@ def _read_padded(request: Request, packing: Packing, inputs: Mapping[str, Any]) 
         return
     if packing.dropped and not np.isin(given, (0, 1)).all():
         raise Error(f"input {name!r} holds {given[~np.isin(given, (0, 1))][0]}, and a packed model's mask is 0 or 1")
-    real = ((given == padding.value) if padding.inverted else (given != padding.value)).reshape(len(given), -1)
+    real = padding.marked(given)
     if (late := (real[:, 1:] > real[:, :-1]).any(1)).any():
         fault = f"row {late.argmax()} of input {name!r} has a real token after padding"
         raise Error(f"{fault}, and a packed model means right padding; pad on the right, or use varlen inside")

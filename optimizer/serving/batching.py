@@ -1,17 +1,16 @@
 """Answer several requests with one run. A bad one fails alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from trtfuse.graph_runner import Arrays
 from trtfuse.interface import TOKENS, Interface
 from trtfuse.passes.packing import CU_SEQLENS
 from trtfuse.plugins.errors import Error
 from trtfuse.runtimes.requests import Request, read_request
 from trtfuse.serving.config import batches
 from trtfuse.session import Session
-
-Arrays = Mapping[str, np.ndarray]
 
 
 def answer(session: Session, interface: Interface, requests: Sequence[Arrays]) -> list[Arrays | Error]:

@@ -6,15 +6,15 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from trtfuse.api import Result, build, light_model, optimize, run_pipeline
+from trtfuse.api import Result, build, optimize, run_pipeline
 from trtfuse.builder import FULL, Progress, flavour_that_runs, silent
-from trtfuse.engine_metadata import read_engine_metadata
 from trtfuse.files import PathLike
+from trtfuse.interface import Interface
 from trtfuse.light_model import LightModel
-from trtfuse.options import Options, several
+from trtfuse.options import Options
 from trtfuse.pipeline import Pipeline
 from trtfuse.plugins.errors import Error, Unsupported
-from trtfuse.profiles import Ranges, Sizes
+from trtfuse.profiles import DEFAULT_BATCH, Ranges, Sizes
 from trtfuse.serving.config import INNER, MARK, python_config, tensorrt_configs
 
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
@@ -55,7 +55,7 @@ def write_repository(
     for folder in (root / name, root / INNER.format(name)):
         _require_ours(folder, source)
     varlen = varlen or _best_varlen(source, seq)
-    max_batch = next((found.most for found in sizes.ranges["batch"]), 32)
+    max_batch = next(iter(sizes.ranges["batch"]), DEFAULT_BATCH).most
     try:
         root.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".trtfuse-", dir=root) as temporary:
@@ -65,14 +65,14 @@ def write_repository(
                 settings |= {axis: [(1, *found[1:]) for found in sizes.ranges[axis]] for axis in ("batch", "seq")}
                 path = version / ("model.plan" if backend == "tensorrt" else "model.engine")
                 result = build(source, path, precision or "fp16", varlen, progress=progress, **settings)
-                interface = read_engine_metadata(path).model.interface
+                interface = Interface.from_dict(result.report.engine or {})
             else:
-                path, keep = version / "fused.onnx", several(settings.get("keep_fp32"))
+                path, keep = version / "fused.onnx", settings.get("keep_fp32", ())
                 pipeline = Pipeline(
                     source, Options(precision, varlen, "plugin", sizes.longest, False, settings.get("samples"), keep)
                 )
                 result = run_pipeline(pipeline, sizes, settings.get("verify", True), progress, to_serve=True)
-                light_model(result).save(path)
+                result.save(path)
                 interface = pipeline.interface
             if backend == "python":
                 (version / "model.py").write_text(_ENTRY)

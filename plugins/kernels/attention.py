@@ -2,7 +2,6 @@
 
 Its keys are cut into tiles from the first that any of its queries sees to the last. Inner tiles, which all of its
 queries see whole, take a loop without masks. The others take a second loop, which skips any that is all padding.
-An input that a variant lacks is None.
 """
 
 import triton
