@@ -14,11 +14,11 @@ from triton.compiler import ASTSource
 from trtfuse.plugins.arguments import by_parameter, triton_type
 from trtfuse.plugins.errors import Unsupported
 from trtfuse.plugins.kernels import KERNELS
-from trtfuse.plugins.op import Attributes, Launch, Operand, PluginOp
+from trtfuse.plugins.op import OLDEST_ARCH, Attributes, Launch, Operand, PluginOp
 
-MAX_SHARED = 48 * 1024  # more needs a call that an ahead-of-time plugin cannot make
-OLDEST_ARCH = 80
-_PTX_VERSION = 87  # the first with sm_120. Triton's own choice is newer than a CUDA 13.0 driver reads.
+# The oldest PTX that knows each architecture, and 8.7 for those up to sm_120 that are not listed. Triton's own choice
+# is newer than a CUDA 13.0 driver reads, and it aborts the process on a version that is too old.
+_PTX_VERSIONS = {103: 88, 110: 90, 121: 88}
 _ALIGNED = [["tt.divisibility", 16]]  # TensorRT aligns tensors to 256 bytes; unsaid, loads are neither wide nor async
 _lock = threading.Lock()  # Triton's settings are global
 
@@ -43,9 +43,11 @@ def compile_kernel(op: PluginOp, inputs: Sequence[Operand], attrs: Attributes, l
     variant = launch.kernel, tuple(types.items()), tuple(launch.constants.items()), arch
     for stages in range(launch.stages, 0, -1):  # another Triton or head size may need more memory than the tuned one
         kernel = _compile(*variant, launch.warps, stages, launch.registers)
-        if kernel.shared <= MAX_SHARED:
+        if kernel.shared <= launch.max_shared:
             return kernel
-    raise Unsupported(f"{kernel.name} needs {kernel.shared} bytes of shared memory on sm_{arch}, over {MAX_SHARED}")
+    raise Unsupported(
+        f"{kernel.name} needs {kernel.shared} bytes of shared memory on sm_{arch}, over {launch.max_shared}"
+    )
 
 
 @functools.cache
@@ -70,7 +72,8 @@ def _compile(
         elif kind.startswith("*"):
             attrs[index,] = _ALIGNED
     options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers, "enable_fp_fusion": True}
-    options |= {"ptx_version": _PTX_VERSION} if arch <= 120 else {}
+    if arch <= max(_PTX_VERSIONS):
+        options["ptx_version"] = _PTX_VERSIONS.get(arch, 87)
     with _lock, triton.knobs.compilation.scope():
         triton.knobs.compilation.disable_line_info = True  # it would put this machine's paths into the engine
         compiled = triton.compile(ASTSource(function, signature, values, attrs), GPUTarget("cuda", arch, 32), options)

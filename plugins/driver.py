@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from trtfuse.plugins.errors import Error, Unsupported
-from trtfuse.plugins.gpu import gpu_arch
-from trtfuse.plugins.op import Attributes, Launch, Operand, PluginOp
+from trtfuse.plugins.gpu import require_gpu
+from trtfuse.plugins.op import DEFAULT_SHARED, Attributes, Launch, Operand, PluginOp
 
 
 @functools.cache
@@ -40,9 +40,12 @@ def use_device(index: int) -> Iterator[None]:
 
 @functools.cache
 def _primary_context(index: int) -> Any:
-    if gpu_arch() is None:
-        raise Unsupported("an array is on a GPU, and this machine has no working CUDA driver")
+    require_gpu(index)
     return cuda("cuDevicePrimaryCtxRetain", cuda("cuDeviceGet", index))
+
+
+def current_device() -> int:
+    return int(cuda("cuCtxGetDevice"))
 
 
 def copy(target: int, source: int, size: int) -> None:
@@ -69,7 +72,7 @@ def launch_op(
     if any(pointer % 16 for pointer in pointers):
         raise Error(f"a tensor of {op.op_type} is not aligned to 16 bytes")
     kernel = compile_kernel(op, inputs, attrs, launch, arch)
-    function = _function(kernel.ptx, kernel.name, int(cuda("cuCtxGetCurrent")))
+    function = _function(kernel.ptx, kernel.name, kernel.shared, int(cuda("cuCtxGetCurrent")))
     count = len(op.inputs)
     values = (*pointers[:count], *launch.scalars.values(), *pointers[count:])
     types = (*[ctypes.c_void_p] * count, *[ctypes.c_int] * len(launch.scalars), *[ctypes.c_void_p] * len(op.outputs))
@@ -77,6 +80,10 @@ def launch_op(
 
 
 @functools.cache
-def _function(ptx: str, name: str, context: int) -> Any:
+def _function(ptx: str, name: str, shared: int, context: int) -> Any:
     """A module belongs to the context that loaded it."""
-    return cuda("cuModuleGetFunction", cuda("cuModuleLoadData", ptx.encode() + b"\0"), name.encode())
+    function = cuda("cuModuleGetFunction", cuda("cuModuleLoadData", ptx.encode() + b"\0"), name.encode())
+    if shared > DEFAULT_SHARED:
+        limit = bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        cuda("cuFuncSetAttribute", function, limit, shared)
+    return function

@@ -6,8 +6,6 @@ Triton settles on interpreting or compiling when it is imported, so the interpre
 import atexit
 import importlib.util
 import os
-import pickle
-import subprocess
 import sys
 import threading
 from collections.abc import Sequence
@@ -17,12 +15,13 @@ import ml_dtypes
 import numpy as np
 
 from trtfuse.plugins.arguments import by_parameter, triton_type
-from trtfuse.plugins.errors import Error, Unsupported, one_line
+from trtfuse.plugins.errors import Error, Unsupported
 from trtfuse.plugins.op import Attributes, Launch, Operand, PluginOp
+from trtfuse.plugins.worker import Worker, WorkerFailed, serve
 
 _ARCH = 90  # whose tiles are used
 _lock = threading.Lock()
-_children: dict[int, subprocess.Popen[bytes]] = {}  # by the id of the parent, which a fork changes
+_workers: dict[int, Worker] = {}  # by the id of the parent, which a fork changes
 
 
 def interpret(
@@ -31,37 +30,24 @@ def interpret(
     inputs = [Operand(array.shape, array.dtype.name) for array in arrays]
     request = op, list(arrays), op.results(inputs, attrs), launch or op.launch(inputs, attrs, _ARCH)
     with _lock:
-        child = _children.get(os.getpid()) or _start()
-        assert child.stdin and child.stdout
         try:
-            pickle.dump(request, child.stdin)
-            child.stdin.flush()
-            reply = pickle.load(child.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError):
-            reply = "its process died"
-            _stop()
-        except BaseException:  # the reply that is under way would answer the next request
-            _stop()
-            raise
-    if isinstance(reply, str):
-        raise Error(f"Triton's interpreter failed on {op.op_type}: {reply}")
-    return reply
+            return _worker().ask(*request)
+        except WorkerFailed as error:
+            raise Error(f"Triton's interpreter failed on {op.op_type}: {error}") from None
 
 
-def _start() -> subprocess.Popen[bytes]:
-    if importlib.util.find_spec("triton") is None:
-        raise Unsupported("the kernels need Triton; install trtfuse's `kernels` extra")
-    command, environment = [sys.executable, "-P", "-m", __name__], os.environ | {"TRITON_INTERPRET": "1"}
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    _children[os.getpid()] = subprocess.Popen(command, env=environment, **pipes)
-    return _children[os.getpid()]
+def _worker() -> Worker:
+    if os.getpid() not in _workers or not _workers[os.getpid()].is_alive:
+        if importlib.util.find_spec("triton") is None:
+            raise Unsupported("the kernels need Triton; install trtfuse's `kernels` extra")
+        _workers[os.getpid()] = Worker([sys.executable, "-P", "-m", __name__], os.environ | {"TRITON_INTERPRET": "1"})
+    return _workers[os.getpid()]
 
 
 @atexit.register
 def _stop() -> None:
-    if child := _children.pop(os.getpid(), None):
-        child.kill()
-        child.communicate()
+    if worker := _workers.pop(os.getpid(), None):
+        worker.stop()
 
 
 def _run(op: PluginOp, arrays: list[np.ndarray], results: list[Operand], launch: Launch) -> list[np.ndarray]:
@@ -99,19 +85,6 @@ def _round_to_nearest() -> None:
     interpreter._convert_float = rounded
 
 
-def _serve() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    _round_to_nearest()
-    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        request = pickle.load(sys.stdin.buffer)
-        try:
-            reply: object = _run(*request)
-        except Exception as error:
-            reply = one_line(error)
-        pickle.dump(reply, replies)
-        replies.flush()
-
-
 if __name__ == "__main__":
-    _serve()
+    _round_to_nearest()
+    serve(_run)

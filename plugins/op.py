@@ -10,6 +10,10 @@ import onnx
 DOMAIN = "trtfuse"
 DOMAIN_VERSION = 1
 OPSET = 23
+OLDEST_ARCH = 80  # that the kernels compile for
+# A kernel gets more shared memory than this only if its launcher opts in. NVIDIA does not say whether TensorRT does
+# so for an embedded kernel, and other projects report that it does not, so plugins stay within it as a precaution.
+DEFAULT_SHARED = 48 * 1024
 
 # An int, or one of TensorRT's symbolic sizes. Those have + - * //, and only with the symbol on the left.
 Size = Any
@@ -35,6 +39,7 @@ class Launch:
     warps: int
     stages: int = 1
     registers: int | None = None  # the most that a thread may use
+    max_shared: int = DEFAULT_SHARED  # only a benchmark raises it
 
 
 @dataclass(frozen=True)

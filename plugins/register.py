@@ -4,6 +4,7 @@ The ahead-of-time form embeds PTX in the engine, which then needs no Python. The
 PTX from Python. TensorRT reads each callback's signature and annotations, so they are built per op.
 """
 
+import collections
 import importlib
 import inspect
 import threading
@@ -12,14 +13,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from trtfuse.plugins.catalog import OPS
-from trtfuse.plugins.driver import launch_op
-from trtfuse.plugins.errors import Error, Unsupported
-from trtfuse.plugins.gpu import gpu_arch
+from trtfuse.plugins.driver import current_device, launch_op
+from trtfuse.plugins.errors import Error, Unsupported, one_line
+from trtfuse.plugins.gpu import require_gpu
 from trtfuse.plugins.op import DOMAIN, Operand, PluginOp
 
 _DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "INT32": "int32", "INT64": "int64"}
 _registered: set[str] = set()  # TensorRT refuses a second registration
 _lock = threading.Lock()
+_failures: collections.deque[str] = collections.deque(maxlen=8)
 
 
 def register_plugins(op_types: Iterable[str] | None = None) -> None:
@@ -38,6 +40,13 @@ def register_plugins(op_types: Iterable[str] | None = None) -> None:
                 _registered.add(op_type)
 
 
+def take_plugin_failures() -> list[str]:
+    """What the plugins' callbacks have raised since the last call. TensorRT only prints that, and logs something else."""
+    failures = list(dict.fromkeys(_failures))
+    _failures.clear()
+    return failures
+
+
 def _register(trtp: Any, op: PluginOp) -> None:
     count, plugin_id = len(op.inputs), f"{DOMAIN}::{op.op_type}"
 
@@ -50,8 +59,9 @@ def _register(trtp: Any, op: PluginOp) -> None:
         from trtfuse.plugins.compile import compile_kernel
 
         inputs, attrs = [*map(_symbolic, arguments[:count])], dict(zip(op.attributes, arguments[count:]))
-        launch = op.launch(inputs, attrs, _arch())
-        kernel = compile_kernel(op, inputs, attrs, launch, _arch())
+        arch = require_gpu(0).arch  # the builder's
+        launch = op.launch(inputs, attrs, arch)
+        kernel = compile_kernel(op, inputs, attrs, launch, arch)
         parameters = trtp.KernelLaunchParams(*launch.grid, block_x=kernel.threads, shared_mem=kernel.shared)
         scalars = tuple(trtp.SymInt32(size) for size in launch.scalars.values())
         return kernel.name, kernel.ptx, parameters, trtp.SymIntExprs.from_tuple(scalars)
@@ -59,32 +69,38 @@ def _register(trtp: Any, op: PluginOp) -> None:
     def just_in_time(*arguments: Any, stream: int) -> None:
         tensors, attrs, outputs = arguments[:count], dict(zip(op.attributes, arguments[count:])), arguments[-1]
         inputs = [Operand(tuple(tensor.shape), _DTYPES[tensor.dtype.name]) for tensor in tensors]
-        launch_op(op, inputs, attrs, [tensor.data_ptr for tensor in (*tensors, *outputs)], stream, _arch())
+        pointers = [tensor.data_ptr for tensor in (*tensors, *outputs)]
+        launch_op(op, inputs, attrs, pointers, stream, require_gpu(current_device()).arch)
 
     descs = dict.fromkeys(op.inputs, trtp.TensorDesc) | op.attributes
     outputs = types.GenericAlias(tuple, (trtp.TensorDesc,) * len(op.outputs))
     kernel_and_launch = types.GenericAlias(tuple, (str, str, trtp.KernelLaunchParams, trtp.SymExprs))
-    trtp.register(plugin_id)(_signed(describe, descs, (), outputs))
-    trtp.aot_impl(plugin_id)(_signed(ahead_of_time, descs, ("outputs", "tactic"), kernel_and_launch))
+    trtp.register(plugin_id)(_callback(op, describe, descs, (), outputs))
+    trtp.aot_impl(plugin_id)(_callback(op, ahead_of_time, descs, ("outputs", "tactic"), kernel_and_launch))
     tensors = dict.fromkeys(op.inputs, trtp.Tensor) | op.attributes
-    trtp.impl(plugin_id)(_signed(just_in_time, tensors, ("outputs", "stream"), None))
+    trtp.impl(plugin_id)(_callback(op, just_in_time, tensors, ("outputs", "stream"), None))
 
 
-def _signed(function: Callable[..., Any], typed: Mapping[str, Any], plain: Sequence[str], result: Any) -> Any:
+def _callback(
+    op: PluginOp, function: Callable[..., Any], typed: Mapping[str, Any], plain: Sequence[str], result: Any
+) -> Any:
+    """`function` under the signature that TensorRT reads, with its failures recorded."""
+
+    def callback(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return function(*arguments, **keywords)
+        except Exception as error:
+            _failures.append(f"plugin {op.op_type} raised {type(error).__name__}: {one_line(error)}")
+            raise
+
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     parameters = [inspect.Parameter(name, kind, annotation=annotation) for name, annotation in typed.items()]
     parameters += [inspect.Parameter(name, kind) for name in plain]
-    function.__signature__ = inspect.Signature(parameters, return_annotation=result)  # type: ignore[attr-defined]
-    return function
+    callback.__signature__ = inspect.Signature(parameters, return_annotation=result)  # type: ignore[attr-defined]
+    return callback
 
 
 def _symbolic(desc: Any) -> Operand:
     """Static sizes as ints, since kernels take widths as constants, and dynamic ones as symbols."""
     sizes = (size if size >= 0 else symbol for size, symbol in zip(desc.shape, desc.shape_expr))
     return Operand(tuple(sizes), _DTYPES[desc.dtype.name])
-
-
-def _arch() -> int:
-    if (arch := gpu_arch()) is None:
-        raise Unsupported("a plugin is compiled for the GPU at hand, and there is none")
-    return arch

@@ -65,6 +65,14 @@ def test_norms_move_16_bytes_at_a_time(op, arch):
     assert resources(kernel).spilled_bytes == 0
 
 
+@pytest.mark.parametrize(("arch", "version"), [(103, "8.8"), (110, "9.0"), (120, "8.7"), (121, "8.8")])
+def test_new_architectures_get_a_ptx_that_cuda_13_0_reads(arch, version):
+    for case in (attention_case(PACKED, [1], heads=12), norm_case(skip_norm.SkipNorm(), 1, 768)):
+        kernel = compiled(case, arch)
+        assert f"\n.version {version}\n" in kernel.ptx
+        assert resources(kernel).spilled_bytes == 0
+
+
 def test_the_table_of_tiles_is_whole():
     keys = itertools.product(ARCHS, (True, False), (32, 64, 128), (True, False))
     assert set(map(tiles.Key._make, keys)) <= set(tiles.rows())

@@ -13,7 +13,7 @@ import trtfuse
 from benchmarks.gpu.cases import attention_case, norm_case
 from tests import lean
 from tests.encoders import encoder
-from trtfuse.plugins import attention, register, skip_norm
+from trtfuse.plugins import attention, gpu, register, skip_norm
 from trtfuse.plugins.catalog import OPS
 from trtfuse.plugins.embed_norm import EmbedNorm
 from trtfuse.plugins.op import PluginOp
@@ -36,7 +36,8 @@ def in_child():
 @functools.cache
 def tensorrt():
     trt = lean.install()
-    register.gpu_arch = lambda: ARCH
+    gpu._find_gpus = lambda: [gpu.Gpu("the builder's", ARCH), gpu.Gpu("the session's", 89)]
+    register.current_device = lambda: 1
     trtfuse.register_plugins(["SkipNorm"])
     trtfuse.register_plugins()
     return trt
@@ -139,8 +140,21 @@ def test_the_embedded_kernel_is_launched_as_ours_is(in_child, case):
 @each_case
 def test_the_jit_form_takes_the_drivers_launch_path(in_child, case):
     calls, pointers, stored = in_child(just_in_time, case)
-    assert calls == [(case.op, case.operands, pytest.approx(case.attrs), pointers, 7, ARCH)]
+    assert calls == [(case.op, case.operands, pytest.approx(case.attrs), pointers, 7, 89)]
     assert stored == list(case.op.attributes)
+
+
+def failures_of(case):
+    with pytest.raises(KeyError):
+        ahead_of_time(case)
+    return register.take_plugin_failures(), register.take_plugin_failures()
+
+
+def test_what_a_callback_raises_is_kept_for_the_user(in_child):
+    no_tile_fits = attention_case(attention.FusedAttention(), [3], head_size=512)
+    (failure,), later = in_child(failures_of, no_tile_fits)
+    assert failure.startswith("plugin FusedAttention raised KeyError")
+    assert later == []
 
 
 @pytest.mark.parametrize("jit", [False, True])
