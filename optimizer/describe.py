@@ -30,7 +30,10 @@ def padded_interface(graph: Graph, outputs: Sequence[onnx.ValueInfoProto]) -> In
 def input_tensors(signature: Signature) -> list[Tensor]:
     return [
         Tensor(
-            spec.name, spec.dtype.name, [_name(d) if isinstance(d, Axis) else d for d in spec.dims], spec.limit or None
+            spec.name,
+            spec.dtype.name,
+            [axis_name(d) if isinstance(d, Axis) else d for d in spec.dims],
+            spec.limit or None,
         )
         for spec in signature.inputs
     ]
@@ -63,6 +66,15 @@ def packed_interface(padded: Interface, packing: Packing, token_outputs: Mapping
     )
 
 
+def pads_again(graph: Graph) -> bool:
+    """Whether a packed graph gathers the rows of any activation into [batch, seq, ...]."""
+    gathers = [node for node in graph.nodes("Gather") if graph.is_activation(node.inputs[0])]
+    try:
+        return any(graph.rank(node.inputs[1]) > 1 for node in gathers)
+    except Declined:
+        return True
+
+
 def _output(graph: Graph, tensor: gs.Tensor, said: Tensor) -> Tensor:
     try:
         shape, dtype = [*map(_size, dims(graph, tensor))], graph.dtype(tensor).name
@@ -81,7 +93,7 @@ def _output(graph: Graph, tensor: gs.Tensor, said: Tensor) -> Tensor:
 def _size(dim: Dim | None) -> Size:
     if dim is None or not dim.axes:
         return dim and dim.factor
-    return "*".join([str(dim.factor)] * (dim.factor != 1) + [*map(_name, dim.axes)])
+    return "*".join([str(dim.factor)] * (dim.factor != 1) + [*map(axis_name, dim.axes)])
 
 
 def _axis(name: str) -> Axis:
@@ -89,5 +101,5 @@ def _axis(name: str) -> Axis:
     return Axis("batch" if kind == "batch" else "seq", int(name[len(kind) :] or 0))
 
 
-def _name(axis: Axis) -> str:
+def axis_name(axis: Axis) -> str:
     return f"{axis.kind}{axis.rank or ''}"

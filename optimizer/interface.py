@@ -47,6 +47,7 @@ class Interface:
     free_axes: list[str] = field(default_factory=list)  # of "batch" and "seq", those that padding can be added to
     paddings: list[Padding] = field(default_factory=list)
     padded_inputs: list[Tensor] = field(default_factory=list)  # the source's, if `inputs` are packed
+    pads_again: bool = True  # whether a packed model lays activations out as [batch, seq, ...] anywhere
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -64,7 +65,15 @@ class Interface:
         )
         paddings = [Padding(**padding) for padding in fields["paddings"]]
         return cls(
-            inputs, outputs, fields["longest"], packing, fields["token_outputs"], fields["free_axes"], paddings, padded
+            inputs=inputs,
+            outputs=outputs,
+            longest=fields["longest"],
+            packing=packing,
+            token_outputs=fields["token_outputs"],
+            free_axes=fields["free_axes"],
+            paddings=paddings,
+            padded_inputs=padded,
+            pads_again=fields.get("pads_again", True),  # the first files of format 1 lack it
         )
 
 

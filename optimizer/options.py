@@ -10,6 +10,7 @@ from trtfuse.plugins.errors import Error
 Precision = Literal["fp32", "fp16", "bf16"]
 Varlen = Literal["off", "inside", "packed"]
 Target = Literal["plugin", "native"]
+BuildTarget = Literal["plugin", "native", "fastest"]
 Runtime = Literal["onnxruntime", "kernels", "tensorrt"]
 UserPass = Callable[[Any], object]  # of a gs.Graph
 
@@ -37,6 +38,7 @@ class Options:
     before: Sequence[UserPass] = ()
     after: Sequence[UserPass] = ()
     dump: PathLike | None = None
+    packed_attention: bool = False  # lower to TensorRT's own op for it, where that suits
 
     def __post_init__(self) -> None:
         for name in ("keep_fp32", "skip", "before", "after"):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
-from trtfuse.describe import packed_interface, padded_interface, padded_signature
+from trtfuse.describe import packed_interface, padded_interface, padded_signature, pads_again
 from trtfuse.dialect import import_graph
 from trtfuse.export import export, export_taps
 from trtfuse.graph_runner import RunFailed
@@ -27,6 +27,7 @@ from trtfuse.passes.gated import fuse_gated
 from trtfuse.passes.graph import Graph, origin
 from trtfuse.passes.layouts import collapse_layouts
 from trtfuse.passes.lower import lower
+from trtfuse.passes.lower_packed_attention import suits_packed_attention
 from trtfuse.passes.merge_qkv import merge_qkv
 from trtfuse.passes.norms import canonical_norms
 from trtfuse.passes.padding_reach import free_axes
@@ -34,7 +35,7 @@ from trtfuse.passes.picks import pick_early
 from trtfuse.passes.precision import set_precision
 from trtfuse.passes.probing import DEFAULT_LONGEST, probe_as, set_up_probes
 from trtfuse.passes.shape_reads import resolve_shape_reads
-from trtfuse.passes.signature import SEQ
+from trtfuse.passes.signature import SEQ, Padding
 from trtfuse.passes.simplify import simplify
 from trtfuse.passes.sizes import axis_sizes
 from trtfuse.passes.skip_norm import fuse_skip_norm
@@ -77,7 +78,8 @@ PASS_NAMES = tuple(dict(FUSION))
 class Pipeline:
     """One model on its way through the passes. `fuse` comes first, and leaves all that is known about the source."""
 
-    def __init__(self, source: LightModel, options: Options) -> None:
+    def __init__(self, source: LightModel, options: Options, paddings: Sequence[Padding] = ()) -> None:
+        """`paddings` are what another run found, for one that skips the attention pass and so finds none."""
         if unknown := [name for name in options.skip if name not in PASS_NAMES]:
             raise Error(f"there is no pass {unknown[0]!r} to skip; the passes are {', '.join(PASS_NAMES)}")
         self.source, self.options, self.earlier = source, options, read_metadata(source.proto)
@@ -85,6 +87,7 @@ class Pipeline:
         self.varlen = self.source_varlen if options.varlen == "off" else options.varlen
         if self.source_varlen not in ("off", self.varlen):
             raise Unsupported(f"this model has varlen {self.source_varlen} already; give its source")
+        self._paddings = list(paddings)
         surgeon = import_graph(source)
         self._output_types = [tensor.dtype for tensor in surgeon.outputs]
         self.graph = Graph(surgeon)
@@ -93,6 +96,7 @@ class Pipeline:
         self.kept_wide: list[KeptWide] = []
         self.ranges_from: str | None = None
         self.shortest = 1
+        self.suits_packed_attention = False  # whether `Options.packed_attention` changes the result
 
     def fuse(self) -> None:
         self._run_users(self.options.before)
@@ -116,7 +120,7 @@ class Pipeline:
         graph, known = self.graph, self.earlier and self.earlier.interface
         # Earlier fusions hold only as far as they were probed.
         set_up_probes(graph, (known and known.longest) or max(DEFAULT_LONGEST, self.options.longest))
-        graph.signature.paddings += known.paddings if known else []
+        graph.signature.paddings += known.paddings if known else self._paddings
         self.shortest = axis_sizes(graph, SEQ)[0] if SEQ in graph.signature.axes else 1
         for name, step in FUSION:
             if name not in self.options.skip:
@@ -145,7 +149,10 @@ class Pipeline:
             raise Error("keep-fp32 applies only with precision fp16 or bf16")
         self.casts = _count_casts(graph)
         if options.target == "native":
-            self._run("lower", lower)
+            self.suits_packed_attention = any(suits_packed_attention(graph, node) for node in graph.nodes())
+            self._run("lower", lambda graph: lower(graph, options.packed_attention))
+        if graph.packing:
+            self.interface = replace(self.interface, pads_again=pads_again(graph))
         for node in graph.nodes():
             if fused_op(node.domain, node.op) and "aot" in node.attrs:
                 node.attrs["aot"] = int(not options.jit)

@@ -7,6 +7,7 @@ import onnx_graphsurgeon as gs
 
 from trtfuse.passes.graph import Graph
 from trtfuse.passes.lower_attention import lower_attention
+from trtfuse.passes.lower_packed_attention import lower_packed_attention, suits_packed_attention
 from trtfuse.plugins.attention import FusedAttention
 from trtfuse.plugins.catalog import fused_op
 from trtfuse.plugins.embed_norm import EmbedNorm
@@ -14,14 +15,18 @@ from trtfuse.plugins.norm import NormOp
 from trtfuse.plugins.op import DOMAIN, FusedOp
 
 
-def lower(graph: Graph) -> None:
-    graph.rewrite([node for node in graph.nodes() if node.domain == DOMAIN], _lower)
+def lower(graph: Graph, packed_attention: bool = False) -> None:
+    """With `packed_attention`, the result may hold an op of TensorRT's own, which nothing else runs."""
+    nodes = [node for node in graph.nodes() if node.domain == DOMAIN]
+    graph.rewrite(nodes, functools.partial(_lower, packed_attention=packed_attention))
 
 
-def _lower(graph: Graph, node: gs.Node) -> None:
+def _lower(graph: Graph, node: gs.Node, packed_attention: bool) -> None:
     op = fused_op(node.domain, node.op)
     assert op is not None
-    if isinstance(op, FusedAttention):
+    if packed_attention and suits_packed_attention(graph, node):
+        results = [lower_packed_attention(graph, node)]
+    elif isinstance(op, FusedAttention):
         results = [lower_attention(graph, node, op)]
     else:
         results = _norm(graph, node, op) if isinstance(op, NormOp) else _inline(graph, node, op)

@@ -65,6 +65,11 @@ class Rows:
         return add("And", add("GreaterOrEqual", self._token, starts), add("Less", self._token, ends))
 
     @property
+    def used(self) -> gs.Tensor:
+        """bool [tokens]: which rows belong to a sequence, and are not spare ones."""
+        return self._add("Less", self._token, self._add("Gather", self._ends, [-1], axis=0))
+
+    @property
     def _starts(self) -> gs.Tensor:
         return self._add("Slice", self._add("Cast", self.cu_seqlens, to=TensorProto.INT64), [0], [-1])
 

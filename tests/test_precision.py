@@ -33,6 +33,19 @@ def test_an_encoder_has_one_cast_at_its_end(precision, tolerance, target):
     assert result.report.verification.error > 1e-5  # so it really was rounded
 
 
+@pytest.mark.parametrize(("precision", "head_size", "tolerance"), [("fp16", 16, 1e-2), ("bf16", 7, 1e-1)])
+def test_native_causal_attention_hides_padding_without_a_mask(precision, head_size, tolerance):
+    source = encoder(band="causal", head_size=head_size)
+    model = trtfuse.optimize(source, precision, target="native", verify=False).model
+    (attention,) = (node for node in model.graph.node if node.op_type == "Attention")
+    assert (len(attention.input), onnx.helper.get_node_attr_value(attention, "is_causal")) == (3, 1)
+    for padding in ("right", "left", "holes"):
+        inputs, real = feed(source, padding=padding)
+        states = GraphRunner(read_model(model)).run(inputs)["states"]
+        assert np.isfinite(states).all()
+        assert_close(states[real], run(source, inputs)["states"][real], tolerance)
+
+
 @pytest.mark.parametrize("target", ["plugin", "native"])
 @pytest.mark.parametrize(
     "changes", [{}, {"mask": "lowest"}, {"mask": "lowest", "mutation": "probabilities out"}, {"mutation": "weak mask"}]
