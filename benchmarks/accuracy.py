@@ -11,9 +11,9 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import trtfuse
-from trtfuse.api import light_model
 from trtfuse.graph_runner import GraphRunner
 from trtfuse.models import MODELS, Reference
+from trtfuse.result import light_model
 from trtfuse.runtimes import open_backend
 from trtfuse.source import read_model
 
@@ -41,7 +41,7 @@ def tokenized(model: Reference) -> dict[str, np.ndarray]:
     return {name: np.array([getattr(row, fields[name]) for row in rows]) for name in model.inputs}
 
 
-def _cosines(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def cosines(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (a * b).sum(-1) / np.linalg.norm(a, axis=-1) / np.linalg.norm(b, axis=-1)
 
 
@@ -52,8 +52,8 @@ def measure(model: Reference, path: Path, precision: str) -> dict[str, float]:
     got = trtfuse.Session(open_backend(light_model(result), exact=True)).run(feed)["last_hidden_state"]
     return {
         "largest difference": abs(got - want)[real].max(),
-        "lowest token cosine": _cosines(got[real], want[real]).min(),
-        "lowest sentence cosine": _cosines(*((x * real[..., None]).sum(1) for x in (got, want))).min(),
+        "lowest token cosine": cosines(got[real], want[real]).min(),
+        "lowest sentence cosine": cosines(*((x * real[..., None]).sum(1) for x in (got, want))).min(),
         "tensors kept in fp32": len(result.report.kept_fp32),
     }
 

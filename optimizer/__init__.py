@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 from trtfuse.plugins.errors import BuildFailed, CheckFailed, Error, Unsupported
 
 if TYPE_CHECKING:
-    from trtfuse.api import Result, build, optimize, verify
+    from trtfuse.api import build, optimize, verify
     from trtfuse.counts import check
     from trtfuse.plugins.register import register_plugins
     from trtfuse.report import Report
+    from trtfuse.result import Result
     from trtfuse.session import Session, load
 
 __all__ = [
@@ -33,9 +34,10 @@ __all__ = [
 
 # Imported on first use, so that `trtfuse --help` and the child processes start at once.
 _HOMES = {
-    **dict.fromkeys(("Result", "build", "optimize", "verify"), "api"),
+    **dict.fromkeys(("build", "optimize", "verify"), "api"),
     **dict.fromkeys(("Session", "load"), "session"),
     "Report": "report",
+    "Result": "result",
     "check": "counts",
     "register_plugins": "plugins.register",
 }

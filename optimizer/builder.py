@@ -1,6 +1,5 @@
 """Build an engine in a child process, since TensorRT answers some graphs by aborting."""
 
-import importlib.util
 import json
 import re
 import signal
@@ -13,13 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from trtfuse.light_model import LightModel
-from trtfuse.plugins.errors import BuildFailed, Error, Unsupported, one_line
-from trtfuse.plugins.gpu import gpu_arch
+from trtfuse.plugins.errors import BuildFailed, Error, one_line
 from trtfuse.profiles import Profile
+from trtfuse.toolchain import FLAVOURS
 
-FULL, RTX = "tensorrt", "tensorrt_rtx"  # module names
-FLAVOURS = {FULL: "TensorRT", RTX: "TensorRT-RTX"}
-RTX_GPUS = (75, 80, 86, 89, 120, 121)
 CHILD = [sys.executable, "-P", "-m", "trtfuse.builder_process"]
 
 Progress = Callable[[str, int, int], None]  # what is being done, steps done, steps in all (0 if unknown)
@@ -36,37 +32,6 @@ class Job:
     gpus: list[int]
     workspace: int | None
     plugins: list[str]
-
-
-def choose_flavour(wants_gpus: bool) -> str:
-    """Full TensorRT builds only for the GPU that it runs on. TensorRT-RTX needs none."""
-    full, rtx = (importlib.util.find_spec(name) is not None for name in (FULL, RTX))
-    if full and gpu_arch() and not (wants_gpus and rtx):
-        return FULL
-    if rtx:
-        return RTX
-    if full:
-        raise Unsupported("TensorRT needs a GPU to build, and there is none; install tensorrt-rtx to build without one")
-    raise Unsupported(
-        "building needs tensorrt-rtx or tensorrt, and neither is installed; `trtfuse optimize` works without"
-    )
-
-
-def flavour_that_runs() -> str | None:
-    """The one that `choose_flavour` picks, if its engines run on this machine."""
-    if gpu_arch() and importlib.util.find_spec(FULL):
-        return FULL
-    return RTX if gpu_arch() in RTX_GPUS and importlib.util.find_spec(RTX) else None
-
-
-def parse_gpus(names: Sequence[str | int]) -> list[int]:
-    gpus = []
-    for name in [names] if isinstance(names, str | int) else names:
-        match = re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)", str(name).lower())
-        if not match or int("".join(match.groups())) not in RTX_GPUS:
-            raise Error(f"gpu must be one of {', '.join(f'sm_{gpu}' for gpu in RTX_GPUS)}, not {name!r}")
-        gpus.append(int("".join(match.groups())))
-    return sorted(set(gpus))
 
 
 def parse_bytes(size: str | int | None) -> int | None:
@@ -103,6 +68,7 @@ def run_builder(
                         progress(*event["progress"])
                     errors += [event["error"]] if "error" in event else []
                     errors = event.get("causes") or errors
+                    errors[:0] = event.get("plugin_failures", [])
                     built = event.get("built", built)
                 child.wait()
             finally:

@@ -3,24 +3,25 @@
 import importlib
 import json
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trtfuse.plugins.gpu import gpu_arch
-from trtfuse.tensorrt_log import error_logger
+from trtfuse.plugins.register import register_plugins, take_plugin_failures
+from trtfuse.tensorrt_log import make_logger
+from trtfuse.toolchain import RTX, RTX_DEFAULT_GPUS
 
 Send = Callable[..., None]
-_RTX_DEFAULT_GPUS = [80, 86, 89, 120, 121]  # what it builds for when it is told nothing: all but Turing
+_ACTIVATIONS = re.compile(r"Total Activation Memory: (\d+)")  # logged once for each profile
 
 
 def build(trt: Any, folder: Path, engine: Path, job: dict[str, Any], send: Send) -> bool:
-    logger = error_logger(trt, lambda message: send(error=message))
+    log: list[str] = []
+    logger = make_logger(trt, lambda message: send(error=message), log.append)
     if job["plugins"]:
-        from trtfuse.plugins.register import register_plugins
-
         register_plugins(job["plugins"])
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -31,6 +32,7 @@ def build(trt: Any, folder: Path, engine: Path, job: dict[str, Any], send: Send)
         return False
 
     config = builder.create_builder_config()
+    config.clear_flag(trt.BuilderFlag.TF32)  # on by default, and it leaves fp32 products the 10 bits of fp16
     config.progress_monitor = monitor = _monitor(trt, send)  # noqa: F841  (TensorRT holds no reference of its own)
     for shapes in job["profiles"]:
         profile = builder.create_optimization_profile()
@@ -40,7 +42,7 @@ def build(trt: Any, folder: Path, engine: Path, job: dict[str, Any], send: Send)
         config.add_optimization_profile(profile)
     if job["workspace"]:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, job["workspace"])
-    if job["gpus"]:
+    if job["flavour"] == RTX and tuple(job["gpus"]) != RTX_DEFAULT_GPUS:
         config.num_compute_capabilities = len(job["gpus"])
         for index, gpu in enumerate(job["gpus"]):
             config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{gpu}"), index)
@@ -57,8 +59,8 @@ def build(trt: Any, folder: Path, engine: Path, job: dict[str, Any], send: Send)
     engine.write_bytes(memoryview(plan))
     if cache.exists():
         cache.write_bytes(memoryview(config.get_timing_cache().serialize()))
-    gpus = [gpu_arch()] if job["flavour"] == "tensorrt" else job["gpus"] or _RTX_DEFAULT_GPUS
-    send(built={"version": trt.__version__, "gpus": [f"sm_{gpu}" for gpu in gpus]})
+    activation_bytes = max(map(int, _ACTIVATIONS.findall("\n".join(log))), default=None)
+    send(built={"version": trt.__version__, "activation_bytes": activation_bytes})
     return True
 
 
@@ -101,6 +103,7 @@ def main() -> None:
     except Exception as error:
         send(error=f"{type(error).__name__}: {error}")
         succeeded = False
+    send(plugin_failures=take_plugin_failures())
     os._exit(0 if succeeded else 1)
 
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trtfuse.builder import FLAVOURS, Job
+from trtfuse.builder import Job
 from trtfuse.export import version
 from trtfuse.files import PathLike
 from trtfuse.metadata import Metadata
 from trtfuse.plugins.errors import Error
 from trtfuse.profiles import Profile
+from trtfuse.toolchain import FLAVOURS
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class EngineMetadata:
     profiles: list[Profile]
     size: int
     sha256: str
+    activation_bytes: int | None  # the scratch memory of its largest profile, if the builder logged it
 
     def to_dict(self) -> dict[str, Any]:
         return self.model.to_dict() | {
@@ -34,6 +36,7 @@ class EngineMetadata:
             "profiles": self.profiles,
             "bytes": self.size,
             "sha256": self.sha256,
+            "activation_bytes": self.activation_bytes,
         }
 
 
@@ -43,7 +46,11 @@ def metadata_path(engine: PathLike) -> Path:
 
 def describe_engine(engine: Path, model: Metadata, job: Job, built: dict[str, Any], jit: bool) -> EngineMetadata:
     plugins = dict.fromkeys(job.plugins, "jit" if jit else "aot")
-    return EngineMetadata(model, job.flavour, built["version"], built["gpus"], plugins, job.profiles, *_measure(engine))
+    size, sha256 = _measure(engine)
+    gpus = [f"sm_{gpu}" for gpu in job.gpus]
+    return EngineMetadata(
+        model, job.flavour, built["version"], gpus, plugins, job.profiles, size, sha256, built["activation_bytes"]
+    )
 
 
 def read_engine_metadata(engine: PathLike) -> EngineMetadata:
@@ -51,9 +58,16 @@ def read_engine_metadata(engine: PathLike) -> EngineMetadata:
     path = metadata_path(engine)
     try:
         fields = json.loads(path.read_bytes())
-        built = fields["tensorrt"]["flavour"], fields["tensorrt"]["version"], fields["gpus"], fields["plugins"]
         found = EngineMetadata(
-            Metadata.from_dict(fields, path), *built, fields["profiles"], fields["bytes"], fields["sha256"]
+            model=Metadata.from_dict(fields, path),
+            flavour=fields["tensorrt"]["flavour"],
+            version=fields["tensorrt"]["version"],
+            gpus=fields["gpus"],
+            plugins=fields["plugins"],
+            profiles=fields["profiles"],
+            size=fields["bytes"],
+            sha256=fields["sha256"],
+            activation_bytes=fields.get("activation_bytes"),  # the first files of format 1 lack it
         )
         if found.flavour not in FLAVOURS:
             raise ValueError

@@ -35,7 +35,7 @@ def session_options() -> Any:
 
 
 def onnxruntime_session(
-    model: onnx.ModelProto, options: Any, providers: Sequence[str] = ("CPUExecutionProvider",)
+    model: onnx.ModelProto, options: Any, providers: Sequence[Any] = ("CPUExecutionProvider",)
 ) -> Any:
     import onnxruntime
 

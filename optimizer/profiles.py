@@ -137,9 +137,17 @@ def axis_ranges(profile: Profile, interface: Interface) -> dict[str, Range]:
 
 
 def trial_sizes(profiles: Sequence[Profile], interface: Interface) -> tuple[tuple[int, int], ...]:
-    """A batch size and a length from each profile, for verification."""
-    ranges, one = [axis_ranges(profile, interface) for profile in profiles], Range(1, 1, 1)
-    return tuple((axes.get("batch", one).usual, axes.get("seq", one).usual) for axes in ranges)
+    """Batch sizes and lengths for verification: each profile's usual ones, its longest sequence and a large batch.
+
+    The last two are small along the other axis, since the source has to run them on the CPU.
+    """
+    sizes = []
+    for profile in profiles:
+        axes = axis_ranges(profile, interface)
+        batch, seq = (axes.get(axis, Range(1, 1, 1)) for axis in ("batch", "seq"))
+        sizes += [(batch.usual, seq.usual), (batch.least, seq.most)]
+        sizes.append((max(batch.least, min(batch.most, 64)), max(seq.least, min(seq.usual, 16))))
+    return tuple(sizes)
 
 
 def covers(profile: Profile, shapes: Mapping[str, tuple[int, ...]]) -> bool:

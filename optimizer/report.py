@@ -60,6 +60,9 @@ class Report:
     passes: list[PassRecord] = field(default_factory=list)
     verification: Verification | None = None
     engine: dict[str, Any] | None = None
+    built: str | None = None  # which of the candidate engines it is
+    race: dict[str, Any] | None = None  # their times, for target fastest
+    notes: list[str] = field(default_factory=list)  # what was passed over or not run, and why
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}

@@ -1,13 +1,17 @@
-"""TensorRT gives the reason for a failure only to its logger."""
+"""TensorRT gives the reason for a failure, and the memory that an engine needs, only to its logger."""
 
 from collections.abc import Callable
 from typing import Any
 
+Listener = Callable[[str], None]
 
-def error_logger(trt: Any, report: Callable[[str], None]) -> Any:
+
+def make_logger(trt: Any, on_error: Listener, on_info: Listener | None = None) -> Any:
     class Logger(trt.ILogger):
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.ERROR):
-                report(message)
+                on_error(message)
+            elif on_info and int(severity) == int(trt.ILogger.INFO):
+                on_info(message)
 
     return Logger()

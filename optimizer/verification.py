@@ -1,16 +1,19 @@
 """Hold a result to its source."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from trtfuse.divergence import first_divergence
+from trtfuse.engine_trials import EngineTrials
 from trtfuse.graph_runner import Arrays, GraphRunner, RunFailed
+from trtfuse.metadata import Metadata
 from trtfuse.passes.packing import CU_SEQLENS, MAX_SEQLEN, Packing
 from trtfuse.passes.tokens import Tokens
 from trtfuse.pipeline import Pipeline
-from trtfuse.plugins.errors import CheckFailed, Error
+from trtfuse.plugins.errors import CheckFailed, Error, Unsupported
+from trtfuse.profiles import Profile, trial_sizes
 from trtfuse.report import Verification
 from trtfuse.tolerance import MIN_COSINE, TOLERANCE, Distance, distance
 from trtfuse.trials import Trial, generated, sampled
@@ -29,6 +32,23 @@ class Subject:
     takes: Callable[[Arrays], bool] = lambda feed: True  # an engine takes only what its profiles cover
     extra_sizes: tuple[tuple[int, int], ...] = ()
     is_the_graph: bool = False  # the pipeline's own, whose tensors can be traced to the source's
+    repeat: Callable[[Arrays], Arrays] | None = None  # runs a shape that has recurred, if that takes another path
+
+
+def engine_subject(
+    trials: EngineTrials, metadata: Metadata, profiles: Sequence[Profile], packing: Packing | None
+) -> Subject:
+    return Subject(
+        run=trials.run,
+        ran="engine",
+        on=trials.runs_on(),
+        precision=metadata.precision,
+        packing=packing,
+        longest=metadata.interface.longest,
+        takes=trials.takes,
+        extra_sizes=trial_sizes(profiles, metadata.interface),
+        repeat=trials.repeat,
+    )
 
 
 def load_reference(source: Pipeline) -> GraphRunner:
@@ -56,12 +76,14 @@ def verify_result(source: Pipeline, reference: GraphRunner, subject: Subject) ->
             if trial.optional:
                 continue
             raise Error(f"the export is at fault: the source does not run at {trial.label}: {error}") from None
-        variants = {trial.label: given}
+        variants = {trial.label: (subject.run, given)}
         if packing and not found and subject.takes(bucket := _in_a_bucket(given, packing)):
-            variants[f"{trial.label}, spare rows and an empty sequence"] = bucket
-        for where, inputs in variants.items():
+            variants[f"{trial.label}, spare rows and an empty sequence"] = subject.run, bucket
+        if subject.repeat and not found:
+            variants[f"{trial.label}, after other calls of that shape"] = subject.repeat, given
+        for where, (run, inputs) in variants.items():
             try:
-                actual = subject.run(inputs)
+                actual = run(inputs)
             except RunFailed as error:
                 raise CheckFailed(f"verification failed: the result does not run at {where}: {error}") from None
             for name, apart in _distances(source, subject, expected, actual, trial.real, loose=inputs is not given):
@@ -69,7 +91,7 @@ def verify_result(source: Pipeline, reference: GraphRunner, subject: Subject) ->
                     raise _mismatch(source, subject, trial, precision, f"output {name!r} {fault} at {where}")
                 found.setdefault(where, []).append(apart)
     if not found:
-        raise Error("cannot verify: no generated input suits the result and gives finite outputs in the source")
+        raise Unsupported("cannot verify: no generated input suits the result and gives finite outputs in the source")
     distances = [apart for some in found.values() for apart in some]
     worst, cosine = max(apart.error for apart in distances), min(apart.cosine for apart in distances)
     return Verification(subject.ran, subject.on, list(found), worst, TOLERANCE[precision], cosine, MIN_COSINE)
@@ -78,7 +100,7 @@ def verify_result(source: Pipeline, reference: GraphRunner, subject: Subject) ->
 def _in_a_bucket(packed: Arrays, packing: Packing) -> dict[str, np.ndarray]:
     loose = {**packed, **{name: np.concatenate([packed[name], packed[name][:3]]) for name in packing.orders}}
     loose[CU_SEQLENS] = np.append(packed[CU_SEQLENS], packed[CU_SEQLENS][-1])
-    return loose | {MAX_SEQLEN: np.full(len(packed[MAX_SEQLEN]), -1, np.int32)}
+    return loose | {MAX_SEQLEN: np.full(len(packed[MAX_SEQLEN]) + 2, -1, np.int32)}
 
 
 def _distances(

@@ -1,9 +1,8 @@
 """Launch the PTX that an engine would embed, through the CUDA driver, with the plugin's grid and argument order."""
 
-import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from trtfuse.plugins.errors import Error, Unsupported
@@ -28,13 +27,16 @@ def cuda(function: str, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
-@contextlib.contextmanager
-def use_device(index: int) -> Iterator[None]:
-    """Makes a GPU's primary context, which PyTorch and TensorRT use too, current in this thread."""
-    cuda("cuCtxPushCurrent", _primary_context(index))
-    try:
-        yield
-    finally:
+class use_device:
+    """Makes a GPU's primary context, which PyTorch and TensorRT use too, current in this thread for a `with` block."""
+
+    def __init__(self, index: int) -> None:
+        self._context = _primary_context(index)
+
+    def __enter__(self) -> None:
+        cuda("cuCtxPushCurrent", self._context)
+
+    def __exit__(self, *_: object) -> None:
         cuda("cuCtxPopCurrent")
 
 

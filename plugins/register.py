@@ -41,7 +41,7 @@ def register_plugins(op_types: Iterable[str] | None = None) -> None:
 
 
 def take_plugin_failures() -> list[str]:
-    """What the plugins' callbacks have raised since the last call. TensorRT only prints that, and logs something else."""
+    """What the plugins' callbacks have raised since the last call. TensorRT prints that, and does not log it."""
     failures = list(dict.fromkeys(_failures))
     _failures.clear()
     return failures

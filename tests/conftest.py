@@ -4,6 +4,7 @@ import onnx
 import pytest
 
 from tests.encoders import encoder
+from tests.stand_ins import Machine
 from trtfuse.cli import main
 
 
@@ -38,3 +39,18 @@ def cli(capsys, tmp_path, monkeypatch):
 def source(tmp_path):
     onnx.save(encoder(), tmp_path / "model.onnx")
     return tmp_path / "model.onnx"
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("TRTFUSE_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Stand-ins for NVIDIA's software. `machine.has(...)` gives it GPUs and TensorRT."""
+    stand_in = Machine(monkeypatch)
+    yield stand_in
+    stand_in.close()

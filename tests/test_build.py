@@ -6,16 +6,21 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import onnx
 import pytest
 
 import trtfuse
+from tests import encoders
 from tests.compare import graph, ops
 from tests.encoders import encoder
-from trtfuse import builder
+from trtfuse import builder, builder_process
+from trtfuse.options import Options
+from trtfuse.pipeline import Pipeline
+from trtfuse.source import read_model
 
-pytest.importorskip("tensorrt_rtx")
+trt = pytest.importorskip("tensorrt_rtx")
 ONE_GPU = "--gpu", "sm_89"  # which also chooses TensorRT-RTX where there is full TensorRT
 
 
@@ -34,6 +39,7 @@ def test_a_packed_engine_with_two_profiles(cli, source, tmp_path):
         ["sm_89"],
         "fp16",
     )
+    assert f"{metadata['activation_bytes'] / 1e6:.1f} MB" in out
     assert metadata["bytes"] == (tmp_path / "model.engine").stat().st_size
     assert metadata["profiles"][1] == {
         "ids": [[17], [64], [192]],
@@ -52,6 +58,43 @@ def test_half_attention_is_the_op_that_builds_only_as_a_fused_kernel(tmp_path, p
     assert result.report.engine["profiles"][0]["mask"] == [[1, 2], [2, 8], [3, 9]]
     assert steps[:3] == ["Fusing", "Verifying", "Building"]
     assert len(steps) > 3
+
+
+@pytest.mark.parametrize(("varlen", "band"), [("packed", "all"), ("off", "causal")])
+def test_activation_memory_grows_no_faster_than_the_length(tmp_path, monkeypatch, varlen, band):
+    monkeypatch.setattr(encoders, "POSITIONS", 2048)
+
+    def activation_bytes(longest):
+        sizes = {"batch": "1:2:16", "seq": f"1:64:{longest}"}
+        result = trtfuse.build(encoder(band=band), tmp_path / "e", "fp16", varlen, gpus=[89], verify=False, **sizes)
+        return result.report.engine["activation_bytes"]
+
+    short, long = activation_bytes(512), activation_bytes(2048)
+    assert short < long <= 4 * short
+
+
+def test_fp32_is_not_tf32(tmp_path):
+    configs = []
+
+    class Builder(trt.Builder):
+        def build_serialized_network(self, network, config):
+            configs.append(config)
+
+    onnx.save(graph("(float[4] x) => (float[4] y) { y = Relu(x) }"), tmp_path / "model.onnx")
+    job = {"flavour": "tensorrt_rtx", "profiles": [], "gpus": [89], "workspace": None, "plugins": []}
+    builder_process.build(SimpleNamespace(**vars(trt) | {"Builder": Builder}), tmp_path, tmp_path / "e", job, print)
+    assert trt.Builder(trt.Logger()).create_builder_config().get_flag(trt.BuilderFlag.TF32)
+    assert [config.get_flag(trt.BuilderFlag.TF32) for config in configs] == [False]
+
+
+def test_nvidias_parser_reads_packed_attention():
+    """TensorRT-RTX has no kernel for it, so this is as far as it goes without full TensorRT."""
+    pipeline = Pipeline(read_model(encoder(band="causal")), Options("fp16", "packed", "native", packed_attention=True))
+    pipeline.fuse()
+    logger = trt.Logger(trt.Logger.ERROR)
+    network = trt.Builder(logger).create_network(0)
+    assert trt.OnnxParser(network, logger).parse(pipeline.finish().whole().SerializeToString())
+    assert [layer.type.name for layer in network].count("ATTENTION_OUTPUT") == 1
 
 
 def test_what_rtx_cannot_build_is_refused_beforehand(cli, source):

@@ -1,34 +1,29 @@
-"""A session over an engine. The first tests use stand-ins; the last needs TensorRT and a GPU."""
+"""A session over an engine, against stand-ins. The last test needs TensorRT and a GPU."""
 
 import importlib.util
 import json
-import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import trtfuse
-from tests import stand_ins
 from tests.compare import assert_close, packed, run
 from tests.encoders import encoder, feed
 from tests.test_session import INPUTS, PACKED, REAL, SOURCE, WANT
-from trtfuse import api, builder
-from trtfuse.engine_metadata import read_engine_metadata
-from trtfuse.runtimes import engine as engine_module
-
-pytest.importorskip("cuda.bindings")
+from trtfuse.runtimes import engine_contexts
+from trtfuse.toolchain import FULL, RTX, toolchain_that_runs
 
 
 @pytest.fixture
-def opened(monkeypatch, tmp_path):
-    def make(varlen="packed", source=SOURCE, **sizes):
-        stand_ins.install_builder(monkeypatch, builder.FULL)
-        result = trtfuse.build(source, tmp_path / "e", "fp32", varlen, verify=False, **sizes)
-        engine = stand_ins.install(monkeypatch, api.light_model(result), read_engine_metadata(tmp_path / "e"))
-        sessions.append(trtfuse.load(tmp_path / "e"))
-        return sessions[-1], engine
+def opened(machine, tmp_path):
+    """Gives a session and its engine's plan."""
+
+    def make(varlen="packed", source=SOURCE, flavour=FULL, device=None, **sizes):
+        machine.has(89, 89, full="11.2.1" if flavour == FULL else None)
+        trtfuse.build(source, tmp_path / "e", "fp32", varlen, verify=False, **sizes)
+        sessions.append(trtfuse.load(tmp_path / "e", device=device))
+        return sessions[-1], machine.plan
 
     sessions = []
     yield make
@@ -43,9 +38,9 @@ def assert_right(session, lengths, seq=None):
     assert_close(got["pooled"], want["pooled"])
 
 
-@pytest.mark.parametrize("varlen", ["off", "inside", "packed"])
-def test_drawn_batches_are_split_rounded_and_put_back(opened, varlen):
-    session, engine = opened(varlen, batch="2:4:6", seq="3:8:40")
+@pytest.mark.parametrize(("varlen", "flavour"), [("off", FULL), ("inside", FULL), ("packed", FULL), ("packed", RTX)])
+def test_drawn_batches_are_split_rounded_and_put_back(opened, varlen, flavour):
+    session, engine = opened(varlen, flavour=flavour, batch="2:4:6", seq="3:8:40")
     rng = np.random.default_rng(0)
     for _ in range(15):
         assert_right(session, rng.integers(1, rng.integers(2, 41), rng.integers(1, 15)).tolist())
@@ -65,23 +60,80 @@ def test_each_call_takes_the_nearest_profile_that_fits(opened):
     assert [profile for profile, *_ in engine.runs] == [0, 1, 1, 0]
 
 
-def test_lengths_share_buckets_and_replay_graphs(opened):
-    session, engine = opened()
-    for length in (*range(1, 49), 3, 3, 3):
+def test_lengths_share_buckets_and_replay_graphs(opened, machine):
+    session, engine = opened("off")
+    for length in range(1, 49):
         assert_right(session, [length])
     assert len(set(engine.runs)) == 3
-    assert engine.driver.calls.count("cuGraphLaunch") >= 45
+    assert machine.driver.calls["cuGraphLaunch"] == 48 - 3 * engine_contexts.RECURRENCES
     session.close()
-    assert not engine.driver.blocks
-    assert not engine.driver.graphs
+    assert not (machine.driver.blocks or machine.driver.graphs or machine.driver.streams)
 
 
-def test_contexts_are_bounded(opened, monkeypatch):
-    monkeypatch.setattr(engine_module, "MAX_CONTEXTS", 2)
-    session, engine = opened()
-    for length in (40, 40, 20, 20, 5, 5, 40, 40):
+def test_graphs_are_bounded_and_follow_the_traffic(opened, machine, monkeypatch):
+    monkeypatch.setattr(engine_contexts, "MAX_GRAPHS", 2)
+    session, engine = opened("off", seq=["1:8:16", "17:32:48"])
+    for length in [40] * 4 + [20] * 4 + [5] * 12:
         assert_right(session, [length])
-    assert len(engine.driver.graphs) == 2
+    replays = machine.driver.calls["cuGraphLaunch"]
+    assert_right(session, [5])
+    assert machine.driver.calls["cuGraphLaunch"] == replays + 1
+    assert (len(machine.driver.graphs), engine.contexts) == (2, 2 + 2)
+
+
+def test_a_graph_is_captured_again_when_the_memory_moves(opened, machine):
+    session, _ = opened("off", batch="1:1:256")
+    for lengths in [[5]] * 5 + [[48] * 256] + [[5]] * 3:
+        assert_right(session, lengths)
+    assert machine.driver.calls["cuMemFree"] == 1
+    assert machine.driver.calls["cuGraphInstantiate"] == 2
+
+
+def test_an_engine_that_cannot_be_captured_still_runs(opened, machine):
+    machine.faults["plugin engine"] = "cannot be captured"
+    session, _ = opened()
+    for _ in range(7):
+        assert_right(session, [5, 2])
+    assert (machine.driver.calls["cuStreamBeginCapture"], machine.driver.calls["cuGraphLaunch"]) == (1, 0)
+
+
+@pytest.mark.parametrize("flavour", [FULL, RTX])
+def test_all_happens_on_the_gpu_that_was_asked_for(opened, machine, flavour):
+    session, engine = opened(flavour=flavour, device=1)
+    pooled = machine.array(WANT["pooled"] * 0, device=1)
+    session.run({name: machine.array(value, device=1) for name, value in PACKED.items()}, out={"pooled": pooled})
+    assert_close(pooled.host, WANT["pooled"])
+    assert engine.devices == {1}
+    assert {block.device for block in machine.driver.blocks.values()} == {1, None}
+    with pytest.raises(trtfuse.Error, match="GPU 0, and this session writes to the host or GPU 1"):
+        session.run(PACKED, out={"pooled": machine.array(WANT["pooled"])})
+
+
+@pytest.mark.parametrize(
+    ("device", "words"),
+    [(2, r"no GPU 2: this machine has GPU 0 .*, GPU 1"), *((bad, "number of a GPU") for bad in (-1, "cuda:0", True))],
+)
+def test_a_gpu_that_is_not_there(opened, device, words):
+    with pytest.raises(trtfuse.Error, match=words):
+        opened(device=device)
+
+
+@pytest.mark.parametrize("varlen", ["off", "packed"])
+def test_copies_go_through_pinned_memory_that_the_caller_never_sees(opened, machine, varlen):
+    session, _ = opened(varlen)
+    forms = [feed(SOURCE, [16], 16)[0], INPUTS] + ([PACKED, {"ids": [[3, 4], [5]]}] if varlen == "packed" else [])
+    for inputs in forms:
+        for value in session.run(inputs).values():
+            arrays = value if isinstance(value, list) else [value]
+            assert {machine.driver.place(array.ctypes.data, 1) for array in arrays} == {"pageable"}
+    assert set(machine.driver.copies) == {("pinned", 0), (0, "pinned")}
+    assert machine.driver.calls["cuMemAllocHost"] == 1
+
+
+def test_a_fault_on_the_gpu_is_an_error(opened, machine):
+    machine.faults["plugin engine"] = "faults"
+    with pytest.raises(trtfuse.Error, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
+        opened()[0].run(INPUTS)
 
 
 def test_a_model_that_padding_changes_is_never_padded(opened):
@@ -96,25 +148,28 @@ def test_a_shape_outside_every_profile(opened):
         session.run({"ids": [[1] * 17]})
 
 
-def test_gpu_arrays_go_in_and_are_computed_into(opened):
-    session, engine = opened()
-    inputs = {name: engine.driver.array(value)[0] for name, value in PACKED.items()}
-    for _ in range(3):
-        total, host = engine.driver.array(np.zeros((16, 32), "f"))
-        engine.driver.calls.clear()
+@pytest.mark.parametrize(("flavour", "copies"), [(FULL, 0), (RTX, 1)])
+def test_gpu_arrays_are_waited_for_and_computed_into(opened, machine, flavour, copies):
+    """The stand-in's arrays are stale, and overwrite a result later, unless their producer is told to synchronize."""
+    session, _ = opened(flavour=flavour)
+    for _ in range(5):
+        inputs = {name: machine.array(value) for name, value in PACKED.items()}
+        total = machine.array(np.zeros((16, 32), "f"))
+        machine.driver.copies.clear()
         assert session.run(inputs, out={"total": total})["total"] is total
-        assert_close(host, WANT["total"][REAL])
-        assert engine.driver.calls.count("cuMemcpyAsync") == len(inputs) + 1  # and none for "total"
+        assert_close(total.host, WANT["total"][REAL])
+        assert not total.is_pending
+        assert machine.driver.copies.count((0, 0)) == copies
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
-def test_parts_are_written_into_one_buffer(opened, on_gpu):
-    session, engine = opened(batch="1:1:2")
+def test_parts_are_written_into_one_buffer(opened, machine, on_gpu):
+    session, _ = opened(batch="1:1:2")
     want = {"total": WANT["total"][REAL], "pooled": WANT["pooled"]}
-    pairs = {n: engine.driver.array(x * 0) if on_gpu else [x * 0] * 2 for n, x in want.items()}
-    session.run(packed(INPUTS, REAL), out={name: given for name, (given, _) in pairs.items()})
-    for name, (_, host) in pairs.items():
-        assert_close(host, want[name])
+    out = {name: machine.array(value * 0) if on_gpu else value * 0 for name, value in want.items()}
+    session.run(packed(INPUTS, REAL), out=out)
+    for name, buffer in out.items():
+        assert_close(buffer.host if on_gpu else buffer, want[name])
 
 
 def test_threads(opened):
@@ -156,24 +211,23 @@ def test_an_engine_that_cannot_run_here_names_both_sides(tmp_path):
         trtfuse.load(path)
 
 
-@pytest.mark.parametrize("module", ["tensorrt_rtx", "tensorrt_lean"])
-def test_every_name_that_we_call_is_in_nvidias_bindings(module):
-    trt, text = pytest.importorskip(module), Path(engine_module.__file__).read_text()
-    owners = {"context": trt.IExecutionContext, "_engine": trt.ICudaEngine, "_runtime": trt.Runtime, "trt": trt}
-    used = re.findall(r"(context|_engine|_runtime|trt|config)\.(\w+)", text)
-    missing = {name for owner, name in used if not hasattr(owners.get(owner, trt.IRuntimeConfig), name)}
-    assert len(used) > 15
-    assert missing == (set() if module == "tensorrt_rtx" else {"cuda_graph_strategy", "CudaGraphStrategy"})
+def test_metadata_without_the_later_keys(opened, tmp_path):
+    opened()
+    fields = json.loads((tmp_path / "e.json").read_text())
+    del fields["activation_bytes"], fields["pads_again"]
+    (tmp_path / "e.json").write_text(json.dumps(fields))
+    with trtfuse.load(tmp_path / "e") as session:
+        assert_right(session, [5, 9])
 
 
-@pytest.mark.skipif(not builder.flavour_that_runs(), reason="needs TensorRT and a GPU")
+@pytest.mark.skipif(not toolchain_that_runs(), reason="needs TensorRT and a GPU")
 @pytest.mark.parametrize("varlen", ["off", "inside", "packed"])
 @pytest.mark.parametrize(("target", "jit"), [("native", False), ("plugin", False), ("plugin", True)])
 def test_a_real_engine_matches_its_source(tmp_path, target, jit, varlen):
-    if (target == "plugin" or varlen == "inside") and not importlib.util.find_spec(builder.FULL):
+    if (target == "plugin" or varlen == "inside") and not importlib.util.find_spec(FULL):
         pytest.skip("needs full TensorRT")
     trtfuse.build(SOURCE, tmp_path / "e", "fp16", varlen, target, jit=jit, timing_cache=tmp_path / "timings")
     assert trtfuse.verify(SOURCE, tmp_path / "e").ran == "engine"
     with trtfuse.load(tmp_path / "e") as session:
-        for _ in range(3):  # the last is a replay
+        for _ in range(5):  # the last is a replay
             assert_close(session.run(INPUTS)["pooled"], WANT["pooled"], 2e-2)

@@ -14,9 +14,9 @@ from benchmarks.gpu.__main__ import main
 from benchmarks.gpu.race import OURS, race, speedup
 from tests.compare import assert_close, run
 from tests.encoders import draw, encoder, feed
-from trtfuse.api import light_model
 from trtfuse.metadata import read_metadata
 from trtfuse.plugins.tiles import Key, Tile
+from trtfuse.result import light_model
 from trtfuse.runtimes.torch_graph import TorchKernels
 
 

@@ -1,5 +1,10 @@
 """Repositories and batching. `serve_check.py` tries the real server."""
 
+import importlib
+import json
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
@@ -9,12 +14,12 @@ from tritonclient.grpc import model_config_pb2
 import trtfuse
 from tests.compare import assert_close, run
 from tests.encoders import encoder, feed
-from tests.stand_ins import install_builder
 from tests.test_session import INPUTS, SOURCE, WANT
-from trtfuse import builder
 from trtfuse.metadata import read_metadata
-from trtfuse.serving import repository
 from trtfuse.serving.batching import answer
+
+FULL = {"gpus": [90], "full": "11.2.1"}
+KIND_GPU = model_config_pb2.ModelInstanceGroup.KIND_GPU
 
 
 def config(folder):
@@ -22,10 +27,9 @@ def config(folder):
 
 
 @pytest.fixture
-def deploy(cli, tmp_path, monkeypatch):
-    def run(*flags, model=SOURCE, flavour=None):
-        monkeypatch.setattr(repository, "flavour_that_runs", lambda: flavour)
-        run.jobs = install_builder(monkeypatch, flavour)
+def deploy(cli, tmp_path, machine):
+    def run(*flags, model=SOURCE, gpus=(), full=None):
+        machine.has(*gpus, full=full)
         onnx.save(model, tmp_path / "my model.onnx")
         return cli("deploy", "my model.onnx", "-o", "models", *flags)
 
@@ -44,8 +48,8 @@ def test_the_python_backend_takes_ragged_requests(deploy, tmp_path):
     assert_close(trtfuse.load(tmp_path / "models/my_model/1/fused.onnx").run(INPUTS)["pooled"], WANT["pooled"])
 
 
-def test_the_tensorrt_backend_never_merges_the_rows_of_a_request(deploy, tmp_path):
-    assert deploy("--batch", "2:4:16", "--name", "m", flavour=builder.FULL).status == 0
+def test_the_tensorrt_backend_never_merges_the_rows_of_a_request(deploy, tmp_path, machine):
+    assert deploy("--batch", "2:4:16", "--name", "m", **FULL).status == 0
     front, inner = config(tmp_path / "models/m"), config(tmp_path / "models/m_internal")
     assert (front.platform, front.max_batch_size) == ("ensemble", 1)
     assert front.ensemble_scheduling.step[0].model_name == inner.name
@@ -56,15 +60,61 @@ def test_the_tensorrt_backend_never_merges_the_rows_of_a_request(deploy, tmp_pat
     }
     assert [one.target_name for one in inner.batch_output] == [["total"]]
     assert (tmp_path / "models/m_internal/1/model.plan").exists()
-    (profile,) = deploy.jobs[0].profiles
+    (profile,) = machine.plan.job.profiles
     assert (profile["ids"][::2], profile["cu_seqlens"][::2]) == ([[1], [16 * 48]], [[2], [17]])
 
     assert deploy("--name", "m").status == 0
     assert [path.name for path in (tmp_path / "models").iterdir()] == ["m"]
 
 
+def test_the_tensorrt_backend_gets_no_plugins_unless_asked(deploy, tmp_path, machine):
+    status, out, _ = deploy(**FULL)
+    assert (status, machine.plan.job.plugins) == (0, [])
+    assert "the server needs TensorRT 11.2.1 exactly" in out
+    assert [group.kind for group in config(tmp_path / "models/my_model_internal").instance_group] == [KIND_GPU]
+    assert "leak" in deploy("--target", "plugin", **FULL).out
+    assert deploy("--backend", "python", **FULL).status == 0
+    assert machine.plan.job.plugins
+
+
+def test_the_largest_batch_is_one_that_the_server_accepts(deploy, tmp_path, machine):
+    assert "capped at 16" in deploy("--batch", "1:8:32", "--seq", "1:8:16", **FULL).out
+    (profile,) = machine.plan.job.profiles
+    assert config(tmp_path / "models/my_model_internal").max_batch_size == min(most[0] for *_, most in profile.values())
+
+
+def test_a_machine_with_no_gpu_writes_a_real_engine(cli, source, tmp_path):
+    version = pytest.importorskip("tensorrt_rtx").__version__
+    status, out, _ = cli("deploy", source, "-o", "models", "--gpu", "sm_89", "--target", "native")
+    assert status == 0
+    assert f"tensorrt-rtx=={version}" in out
+    found = config(tmp_path / "models/model")
+    assert (found.backend, [group.kind for group in found.instance_group]) == ("python", [KIND_GPU])
+    assert json.loads((tmp_path / "models/model/1/model.engine.json").read_text())["gpus"] == ["sm_89"]
+
+
+def test_each_replica_takes_the_gpu_that_it_is_given(deploy, tmp_path, machine, monkeypatch):
+    assert deploy("--gpu", "sm_89").status == 0
+    monkeypatch.setitem(sys.modules, "triton_python_backend_utils", SimpleNamespace())
+    backend = importlib.import_module("trtfuse.serving.backend")
+    monkeypatch.setattr(backend, "_require_intact_tensors", lambda: None)
+    machine.has(89, 89, 89)
+    replica = backend.TritonPythonModel()
+    replica.initialize(
+        {
+            "model_config": json.dumps({"parameters": {"file": {"string_value": "model.engine"}}}),
+            "model_repository": str(tmp_path / "models/my_model"),
+            "model_version": "1",
+            "model_instance_kind": "GPU",
+            "model_instance_device_id": "2",
+        }
+    )
+    replica.finalize()
+    assert machine.plan.devices == {2}
+
+
 def test_a_model_that_cannot_be_packed_is_served_padded(deploy, tmp_path):
-    assert deploy(model=encoder(head="unmasked mean"), flavour=builder.FULL).status == 0
+    assert deploy(model=encoder(head="unmasked mean"), **FULL).status == 0
     assert not any(tensor.allow_ragged_batch for tensor in config(tmp_path / "models/my_model").input)
     assert deploy("--varlen", "packed", model=encoder(head="unmasked mean")).is_refusal("ReduceMean")
 

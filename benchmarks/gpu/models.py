@@ -15,8 +15,8 @@ import torch
 import trtfuse
 from benchmarks.encoder import Config, encoder, random_weights
 from benchmarks.gpu.race import OURS, Call, compiled, race, speedup
-from trtfuse.api import light_model
 from trtfuse.metadata import read_metadata
+from trtfuse.result import light_model
 from trtfuse.runtimes.torch_graph import TorchKernels
 from trtfuse.session import Session
 

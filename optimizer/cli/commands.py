@@ -57,7 +57,7 @@ def build(
     output: flags.Output,
     precision: flags.Precision = None,
     varlen: flags.Varlen = "off",
-    target: flags.Target = None,
+    target: flags.BuildTarget = None,
     batch: flags.Batch = None,
     seq: flags.Seq = None,
     tokens: flags.Tokens = None,
@@ -187,17 +187,15 @@ def bench(
     report: flags.Report = None,
 ) -> None:
     """Time the source and the result side by side, on the best runtime here."""
-    from trtfuse.bench import compare_speed, table
+    from trtfuse.bench import compare_speed
+    from trtfuse.cli.summary import say_race
 
     source = _read(model, [report], samples)
     with progress_bar() as progress:
         found = compare_speed(source, precision, varlen, batch, seq, samples, runs, progress)
     if report is not None:
         write_bytes(report, json_bytes(found))
-    say(f"{runs} batches each, interleaved, with {found['real_fraction']:.0%} real tokens; times include copies")
-    say_rows(table(found))
-    for note in found["notes"]:
-        say(note)
+    say_race(found)
 
 
 @app.command()
@@ -208,6 +206,8 @@ def deploy(
     backend: flags.Backend = None,
     precision: flags.Precision = None,
     varlen: flags.AnyVarlen = None,
+    target: flags.BuildTarget = None,
+    gpu: flags.Gpu = None,
     batch: flags.Batch = None,
     seq: flags.Seq = None,
     samples: flags.Samples = None,
@@ -222,7 +222,7 @@ def deploy(
     settings = _pass_options(samples, keep_fp32, no_verify)
     with progress_bar() as progress:
         result, chosen = write_repository(
-            source, output, name, backend, precision, varlen, batch, seq, progress=progress, **settings
+            source, output, name, backend, precision, varlen, batch, seq, progress, target, gpu or (), **settings
         )
     _finish(result, str(Path(output) / name), report)
     say(f"Serve {name!r} on the {chosen} backend with: tritonserver --model-repository {output}")

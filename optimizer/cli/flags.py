@@ -20,6 +20,10 @@ Varlen = Annotated[
 ]
 AnyVarlen = Annotated[options.Varlen | None, _option(help="Default: packed, where the model allows it.")]
 Target = Annotated[options.Target | None, _option(help="Our kernels as plugins, or standard ops only.")]
+BuildTarget = Annotated[
+    options.BuildTarget | None,
+    _option(help="Our kernels as plugins, standard ops only, or whichever is fastest on this GPU."),
+]
 Runtime = Annotated[options.Runtime | None, _option(help="Default: tensorrt for an engine, else onnxruntime.")]
 Backend = Annotated[
     Literal["tensorrt", "python"] | None, _option(help="Default: tensorrt with full TensorRT and a GPU.")

@@ -1,50 +1,77 @@
 """What each command prints."""
 
 from collections import defaultdict
+from typing import Any
 
-from trtfuse.builder import FLAVOURS
+from trtfuse.candidates import PLAIN
 from trtfuse.cli.console import say, say_rows
 from trtfuse.counts import Comparison
 from trtfuse.layers import Layer, tally
 from trtfuse.plugins.catalog import FAMILIES
 from trtfuse.report import Report, Verification
+from trtfuse.toolchain import FLAVOURS
 
 _SHOWN = 4  # of a list of any length
 
 
 def say_report(report: Report, output: object) -> None:
-    fused = ", ".join(f"{count} {family}" for family, count in report.counts.items())
+    if report.race:
+        say_race(report.race)
+        say()
     rows = [
         ("Wrote", f"{output} ({report.precision}, varlen {report.varlen}, {report.target} target)"),
         ("Nodes", f"{report.nodes_before} before, {report.nodes_after} after"),
-        (
-            "Fused",
-            fused
-            if any(report.counts.values())
-            else "nothing to fuse: no attention, norm or projection could be fused",
-        ),
+        ("Fused", _fused(report)),
         *_labelled("Missed", _misses(report)),
         *_labelled("In fp32", _precision(report)),
+        *_labelled("Engine", _engine(report)),
     ]
-    if report.engine:
-        tensorrt = report.engine["tensorrt"]
-        rows.append(
-            ("Engine", f"{FLAVOURS[tensorrt['flavour']]} {tensorrt['version']} for {', '.join(report.engine['gpus'])}")
-        )
     rows += (
         verification_rows(report.verification)
         if report.verification
         else [("Verified", "nothing, as --no-verify asks")]
     )
     if report.engine:
-        rows.append(("Not run", "the engine itself; on a GPU, `trtfuse verify SOURCE ENGINE` runs it"))
+        if not report.verification or report.verification.ran != "engine":
+            rows.append(("Not run", "the engine itself; on a GPU, `trtfuse verify SOURCE ENGINE` runs it"))
     elif report.target == "plugin" and any(report.counts[family] for family in FAMILIES if family != "FullyConnected"):
         rows.append(
             ("Not run", "the kernels, or any engine; `trtfuse verify SOURCE RESULT --runtime kernels` runs the first")
         )
+    rows += [("Note", note) for note in report.notes]
     if report.varlen == "off" and report.varlen_applies:
         rows.append(("Tip", "this model masks its padding, so --varlen packed can skip that work"))
     say_rows(rows)
+
+
+def _fused(report: Report) -> str:
+    if report.built == PLAIN:
+        return "nothing: the plain engine leaves that to TensorRT"
+    if not any(report.counts.values()):
+        return "nothing to fuse: no attention, norm or projection could be fused"
+    return ", ".join(f"{count} {family}" for family, count in report.counts.items())
+
+
+def _engine(report: Report) -> list[str]:
+    if not report.engine:
+        return []
+    tensorrt, gpus = report.engine["tensorrt"], ", ".join(report.engine["gpus"])
+    lines = [f"the {report.built}, by {FLAVOURS[tensorrt['flavour']]} {tensorrt['version']} for {gpus}"]
+    if (size := report.engine["activation_bytes"]) is not None:
+        lines.append(f"{size / 1e6:,.1f} MB of GPU memory for activations")
+    return lines
+
+
+def say_race(found: dict[str, Any]) -> None:
+    real = f"{found['real_fraction']:.0%} real tokens"
+    say(f"{found['runs']} batches each, interleaved, with {real}; times include copies")
+    rows = [["", "p50 ms", "p99 ms", "real tokens/s", "speed", "runtime"]]
+    for one in found["results"]:
+        times = f"{one['p50_ms']:.2f}", f"{one['p99_ms']:.2f}"
+        rows.append([one["name"], *times, f"{one['tokens_per_second']:,.0f}", f"{one['speedup']:.2f}x", one["on"]])
+    say_rows(rows)
+    for note in found["notes"]:
+        say(note)
 
 
 def verification_rows(found: Verification) -> list[tuple[str, str]]:

@@ -4,6 +4,8 @@ import importlib.util
 import os
 from pathlib import Path
 
+import numpy as np
+
 from trtfuse.engine_metadata import metadata_path
 from trtfuse.graph_runner import has_onnxruntime
 from trtfuse.interface import Interface, declared
@@ -11,7 +13,7 @@ from trtfuse.light_model import LightModel
 from trtfuse.metadata import Metadata, read_metadata
 from trtfuse.options import Runtime, require_choice
 from trtfuse.plugins.errors import Error, Unsupported
-from trtfuse.plugins.gpu import gpu_arch
+from trtfuse.plugins.gpu import gpu_arch, require_gpu
 from trtfuse.runtimes.backend import Backend
 from trtfuse.runtimes.ort import ExactGraph, OnnxRuntime
 from trtfuse.source import Model, read_model
@@ -19,26 +21,38 @@ from trtfuse.source import Model, read_model
 _ENGINE_MARKS = (b"ftrt", b"vtrt")
 
 
-def open_backend(result: Model, runtime: str | None = None, exact: bool = False) -> Backend:
+def open_backend(result: Model, runtime: str | None = None, exact: bool = False, device: int | None = None) -> Backend:
     """`exact` asks for the graph as it is written, with half precision really rounded, and not for speed."""
     if runtime is not None:
         require_choice("runtime", runtime, Runtime)
+    if device is not None:
+        device = _checked_device(device)
     if _is_engine(result):
         if runtime not in (None, "tensorrt"):
             raise Error(f"{result} is an engine, which only runtime tensorrt runs; give {runtime} the fused ONNX file")
         from trtfuse.runtimes.engine import Engine
 
-        return Engine(result)
+        return Engine(result, device or 0)
     model = read_model(result)
     if runtime == "tensorrt":
         raise Error("runtime tensorrt runs an engine, and this is an ONNX model; `trtfuse build` makes one")
     metadata = read_metadata(model.proto) or _as_declared(model)
     if runtime == "kernels":
-        return _kernels(model, metadata)
-    return OnnxRuntime(model, metadata) if has_onnxruntime() and not exact else ExactGraph(model, metadata)
+        return _kernels(model, metadata, device)
+    if exact or not has_onnxruntime():
+        return ExactGraph(model, metadata)
+    return OnnxRuntime(model, metadata, device or 0)
 
 
-def _kernels(model: LightModel, metadata: Metadata) -> Backend:
+def _checked_device(device: object) -> int:
+    if isinstance(device, bool) or not isinstance(device, int | np.integer) or device < 0:
+        raise Error(f"device must be the number of a GPU, such as 0, not {device!r}")
+    if device > 0:  # 0 is the default, with which an ONNX model also runs where there is no GPU
+        require_gpu(int(device))
+    return int(device)
+
+
+def _kernels(model: LightModel, metadata: Metadata, device: int | None) -> Backend:
     if metadata.target != "plugin":
         raise Unsupported("runtime kernels needs a file that `trtfuse optimize` wrote for the plugin target")
     if importlib.util.find_spec("triton") is None or (gpu_arch() and importlib.util.find_spec("torch") is None):
@@ -46,7 +60,7 @@ def _kernels(model: LightModel, metadata: Metadata) -> Backend:
     if gpu_arch():
         from trtfuse.runtimes.torch_graph import TorchKernels
 
-        return TorchKernels(model, metadata, "cuda")
+        return TorchKernels(model, metadata, "cuda" if device is None else f"cuda:{device}")
     from trtfuse.runtimes.interpreted import InterpretedKernels
 
     return InterpretedKernels(model, metadata)

@@ -15,6 +15,8 @@ class Backend:
     on: str  # in words
     device: int | None = None  # the GPU whose memory it can write to
     replays = False  # whether it keeps a CUDA graph for each shape, so that shapes are best rounded up
+    computes_in_place = False  # whether it does so into a GPU buffer of the exact size, even though it `replays`
+    lends_results = False  # whether its results are views of pinned memory, which must not reach the caller
     is_slow = False
 
     def __init__(self, metadata: Metadata, profiles: list[Profile] | None = None) -> None:

@@ -25,9 +25,12 @@ class Buffer:
             raise Error(f"{what} is a {type(array).__name__}, and must be a NumPy array or support DLPack")
         try:
             kind, index = array.__dlpack_device__()
-            if kind not in (dlpack.CPU, dlpack.PINNED, dlpack.CUDA, dlpack.MANAGED):
+            if kind in (dlpack.CPU, dlpack.PINNED):
+                return cls(dlpack.layout_of(array, stream=None))
+            if kind not in (dlpack.CUDA, dlpack.MANAGED):
                 raise TypeError(f"device type {int(kind)} is neither the CPU nor a CUDA GPU")
-            return cls(dlpack.layout_of(array), None if kind in (dlpack.CPU, dlpack.PINNED) else index)
+            with use_device(index):  # PyTorch shares only the current GPU's tensors
+                return cls(dlpack.layout_of(array, dlpack.DEFAULT_STREAM), index)  # our streams wait for that one
         except (TypeError, BufferError, RuntimeError, ValueError) as error:
             raise Error(f"{what} cannot be shared through DLPack: {one_line(error, 200)}") from None
 

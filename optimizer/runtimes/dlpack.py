@@ -1,4 +1,9 @@
-"""See another library's array through DLPack, with no GPU library of ours."""
+"""See another library's array through DLPack, with no GPU library of ours.
+
+No library covers this. `np.from_dlpack` takes no GPU array and no bf16, and makes an array from before DLPack 1.0
+read-only. cuda.core 1.3 takes them all, but refuses to import beside the cuda-bindings that PyTorch's CUDA 12 builds
+pin (12.9.4), and those builds are where most GPU arrays come from.
+"""
 
 import ctypes
 from types import SimpleNamespace
@@ -10,6 +15,7 @@ import numpy as np
 CPU, CUDA, PINNED, MANAGED = 1, 2, 3, 13  # device types
 _KINDS = {0: "int", 1: "uint", 2: "float"}
 _READ_ONLY = 1
+DEFAULT_STREAM = 1  # DLPack's number for CUDA's legacy default stream
 
 
 class _Tensor(ctypes.Structure):
@@ -43,15 +49,15 @@ _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 )
 
 
-def layout_of(array: Any) -> np.ndarray:
+def layout_of(array: Any, stream: int | None) -> np.ndarray:
     """A NumPy array at the same address, which keeps `array` alive. On a GPU, its elements must not be touched.
 
-    The producer makes the default stream wait for its own, and our streams wait for the default one.
+    The producer makes `stream` wait for its own work. PyTorch synchronizes nothing unless it is named.
     """
     try:
-        capsule = array.__dlpack__(max_version=(1, 0))
+        capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
     except TypeError:  # a producer from before DLPack 1.0
-        capsule = array.__dlpack__()
+        capsule = array.__dlpack__(stream=stream)
     address, read_only = _pointer(capsule, _name(capsule)), False
     if _name(capsule) == b"dltensor_versioned":
         versioned = _Versioned.from_address(address)

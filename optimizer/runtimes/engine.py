@@ -1,180 +1,161 @@
-"""Run a TensorRT engine. This file has not run against TensorRT: it follows NVIDIA's headers and Python bindings.
+"""Run a TensorRT engine. This file has not run against TensorRT: it follows NVIDIA's headers, bindings and samples.
 
-A CUDA graph holds the state of the context that it was captured from, so each shape has a context of its own.
-All of them share one block of scratch memory and one buffer a tensor, and a lock lets one run at a time.
+All contexts share one stream and one block for their inputs and outputs, and a lock lets one run at a time.
 """
 
+import contextlib
 import importlib
 import importlib.util
-import math
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trtfuse.builder import FLAVOURS, RTX
 from trtfuse.engine_metadata import EngineMetadata, read_engine_metadata
 from trtfuse.files import PathLike
-from trtfuse.graph_runner import Arrays, RunFailed
-from trtfuse.plugins.driver import bindings, cuda, use_device
+from trtfuse.graph_runner import Arrays
+from trtfuse.plugins.driver import cuda, use_device
 from trtfuse.plugins.errors import Error, Unsupported, one_line
-from trtfuse.plugins.gpu import gpu_arch
+from trtfuse.plugins.gpu import gpu_arch, require_gpu
 from trtfuse.plugins.register import register_plugins
 from trtfuse.runtimes.backend import Backend
 from trtfuse.runtimes.buffers import Buffer
-from trtfuse.tensorrt_log import error_logger
+from trtfuse.runtimes.engine_contexts import Contexts, LoadedEngine
+from trtfuse.runtimes.engine_memory import ALIGNMENT, DeviceBlock, Layout, PinnedPool
+from trtfuse.tensorrt_log import make_logger
+from trtfuse.toolchain import FLAVOURS, RTX, advice_for
 
-MAX_CONTEXTS = 64
-_ALIGNMENT = 256  # that TensorRT wants of a tensor's address
-
-
-@dataclass
-class _Shaped:
-    context: Any
-    shapes: dict[str, tuple[int, ...]]  # of the outputs
-    config: Any  # which must outlive the context
-    graph: Any = None
-    runs: int = 0
+# By TensorRT-RTX's name for why an engine cannot run.
+_INVALID = {
+    "VERSION_MISMATCH": "another version of TensorRT-RTX built it; build it again",
+    "OLD_CUDA_DRIVER": "the NVIDIA driver is too old; TensorRT-RTX's package needs one for CUDA 13",
+    "OLD_CUDA_RUNTIME": "the CUDA runtime is too old; TensorRT-RTX's package needs CUDA 13",
+    "INSUFFICIENT_GPU_MEMORY": "the GPU has too little memory",
+    "MALFORMED_ENGINE": "it is damaged; build it again",
+    "CUDA_ERROR": "the CUDA driver or runtime does not work; TensorRT-RTX's package needs a driver for CUDA 13",
+}
 
 
 class Engine(Backend):
-    ran, device, replays = "engine", 0, True
+    """With `for_timing`, TensorRT-RTX compiles a new shape's kernels at once, and not in the background."""
 
-    def __init__(self, path: PathLike) -> None:
+    ran, replays, lends_results = "engine", True, True
+    device: int
+
+    def __init__(self, path: PathLike, device: int = 0, for_timing: bool = False) -> None:
         built = read_engine_metadata(path)
         super().__init__(built.model, built.profiles)
-        self._trt = trt = _matching_tensorrt(path, built)
-        self.on = f"{FLAVOURS[built.flavour]} {trt.__version__} on sm_{gpu_arch()}"
-        # TensorRT-RTX captures by itself, since it swaps kernels as it specializes them. NonZero cannot be captured.
-        self._is_rtx, self._captures = built.flavour == RTX, built.flavour != RTX and built.model.varlen != "inside"
+        trt = _matching_tensorrt(path, built, device)
+        self.device, self._is_rtx = device, built.flavour == RTX
+        self.on = f"{FLAVOURS[built.flavour]} {trt.__version__} on sm_{gpu_arch(device)}"
+        # TensorRT-RTX's own CUDA graphs hold addresses, so it keeps ours, and its results are copied on the GPU.
+        self.computes_in_place = not self._is_rtx
         if "jit" in built.plugins.values():
             register_plugins(built.plugins)
-        self._errors: list[str] = []
-        self._logger, self._lock = error_logger(trt, self._errors.append), threading.Lock()
-        self._shaped: OrderedDict[object, _Shaped] = OrderedDict()
-        self._memory: dict[str | None, tuple[int, int]] = {}  # address and size, by tensor; None is the scratch
-        with use_device(0):
-            self._runtime = trt.Runtime(self._logger)
-            self._engine = self._checked(self._runtime.deserialize_cuda_engine(Path(path).read_bytes()), f"load {path}")
-            self._stream = int(cuda("cuStreamCreate", 0))  # it waits for the default stream, as DLPack needs
-            self._release = weakref.finalize(self, _release, self._shaped, self._memory, self._stream)
-            self._reserve(None, self._engine.device_memory_size_v2)
-        self._release.atexit = False  # the driver may be gone by then
+        interface = built.model.interface
+        dtypes = {tensor.name: np.dtype(tensor.dtype) for tensor in (*interface.inputs, *interface.outputs)}
+        self._inputs = [tensor.name for tensor in interface.inputs]
+        self._loaded = LoadedEngine(self.on, [], dtypes, [tensor.name for tensor in interface.outputs])
+        self._block, self._pinned, self._lock = DeviceBlock(), PinnedPool(device), threading.Lock()
+        self._cleanup = contextlib.ExitStack()  # none of its callbacks may refer to `self`
+        self._release = weakref.finalize(self, _release, self._cleanup, self._lock, device)
+        try:
+            with use_device(device):
+                self._load(trt, path, built, for_timing)
+        except BaseException:
+            self._release()
+            raise
+
+    def _load(self, trt: Any, path: PathLike, built: EngineMetadata, for_timing: bool) -> None:
+        loaded, cleanup = self._loaded, self._cleanup
+        loaded.stream = int(cuda("cuStreamCreate", 0))  # it waits for the default stream, as DLPack needs
+        cleanup.callback(cuda, "cuStreamDestroy", loaded.stream)
+        cleanup.callback(self._block.free)
+        cleanup.callback(self._pinned.free)
+        logger = make_logger(trt, loaded.errors.append)
+        runtime, plan = trt.Runtime(logger), Path(path).read_bytes()
+        cleanup.callback(_unload, loaded, runtime, logger)
+        if self._is_rtx and (reasons := _why_invalid(trt, runtime, plan, built, self.device)) is not None:
+            reason = "; also, ".join(reasons or loaded.errors[:3]) or "it gave no reason"
+            raise Unsupported(f"TensorRT-RTX cannot run {path} here: {one_line(reason)}")
+        loaded.engine = loaded.check(runtime.deserialize_cuda_engine(plan), f"load {path}")
+        loaded.config = config = loaded.check(loaded.engine.create_runtime_config(), "make a runtime configuration")
+        if self._is_rtx:
+            from trtfuse.runtimes.rtx_cache import RuntimeCache
+
+            config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+            if for_timing:
+                eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+                config.dynamic_shapes_kernel_specialization_strategy = eager
+            cache = RuntimeCache(config, built.sha256, require_gpu(self.device).name)
+            loaded.check(config.set_runtime_cache(cache.handle), "take a runtime cache")
+            cleanup.callback(cache.save)  # by then it has the kernels for each shape that ran
+            self._contexts = Contexts(loaded, len(built.profiles), captures=False)
+            cache.save()
+        else:
+            config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+            size = max(ALIGNMENT, loaded.engine.device_memory_size_v2)
+            loaded.scratch = int(cuda("cuMemAlloc", size)), size
+            cleanup.callback(cuda, "cuMemFree", loaded.scratch[0])
+            # NonZero makes the host wait for a size, which a CUDA graph cannot hold.
+            self._contexts = Contexts(loaded, len(built.profiles), captures=built.model.varlen != "inside")
+        cleanup.callback(self._contexts.close)
 
     def close(self) -> None:
-        with self._lock:
-            self._release()
-            self._engine = None
+        self._release()
 
     def run(self, feed: Arrays, out: Mapping[str, Buffer], profile: int = 0) -> dict[str, np.ndarray]:
-        outputs = self.metadata.interface.outputs
-        with self._lock, use_device(0):
-            if self._engine is None:
+        on_gpu = {name: buffer for name, buffer in out.items() if buffer.device is not None}
+        with self._lock, use_device(self.device):
+            if not self._release.alive:
                 raise Error("the session is closed")
-            self._errors.clear()
-            on_gpu = {name for name, buffer in out.items() if buffer.device is not None}
-            shaped = self._context(feed, profile, binds_callers=bool(on_gpu))
-            sizes = {t.name: math.prod(shaped.shapes[t.name]) * np.dtype(t.dtype).itemsize for t in outputs}
-            own = {
-                name: self._reserve(name, size)
-                for name, size in ({n: x.nbytes for n, x in feed.items()} | sizes).items()
-            }
-            for name, buffer in out.items():
-                if buffer.layout.shape[1:] != shaped.shapes[name][1:] or buffer.layout.nbytes > sizes[name]:
-                    raise Error(
-                        f"out[{name!r}] has shape {list(buffer.layout.shape)}, and the output has {shaped.shapes[name]}"
-                    )
-            bound = {
-                n: out[n].address
-                for n in on_gpu
-                if out[n].layout.nbytes == sizes[n] and not out[n].address % _ALIGNMENT
-            }
-            results = {t.name: np.empty(shaped.shapes[t.name], t.dtype) for t in outputs if t.name not in out}
+            self._loaded.errors.clear()
+            shapes = {name: feed[name].shape for name in self._inputs}
+            context = self._contexts.choose(profile, shapes, may_replay=not on_gpu)
+            layout, stream = context.layout, self._loaded.stream
+            _require_fit(out, layout)
+            if layout.size > self._block.size:
+                self._block.grow(layout.size)
+            device = self._block.address
+            host, staged = self._pinned.borrow(layout.size if len(out) < len(layout.outputs) else layout.inputs_size)
+            for name, slot in layout.inputs.items():
+                slot.view(staged)[...] = feed[name]
+            addresses, in_place = layout.addresses(device), self._computed_in_place(on_gpu, layout)
             try:
-                for name, value in feed.items():
-                    cuda("cuMemcpyAsync", own[name], value.ctypes.data, value.nbytes, self._stream)
-                self._enqueue(shaped, own | bound, may_capture=self._captures and not on_gpu)
-                for name, buffer in ({name: Buffer(value) for name, value in results.items()} | dict(out)).items():
-                    if name not in bound:
-                        cuda("cuMemcpyAsync", buffer.address, own[name], buffer.layout.nbytes, self._stream)
+                cuda("cuMemcpyAsync", device, host, layout.inputs_size, stream)
+                context.enqueue(addresses | in_place)
+                for name, slot in layout.outputs.items():
+                    if name not in out:
+                        cuda("cuMemcpyAsync", host + slot.offset, addresses[name], slot.nbytes, stream)
+                    elif name not in in_place:
+                        cuda("cuMemcpyAsync", out[name].address, addresses[name], out[name].layout.nbytes, stream)
             finally:
-                cuda("cuStreamSynchronize", self._stream)
-            return results
+                cuda("cuStreamSynchronize", stream)
+        return {name: slot.view(staged) for name, slot in layout.outputs.items() if name not in out}
 
-    def _context(self, feed: Arrays, profile: int, binds_callers: bool) -> _Shaped:
-        key = profile, binds_callers, *(value.shape for value in feed.values())
-        if key not in self._shaped:
-            if len(self._shaped) >= MAX_CONTEXTS:
-                _drop_graph(self._shaped.popitem(last=False)[1])
-            config = self._engine.create_runtime_config()
-            config.set_execution_context_allocation_strategy(self._trt.ExecutionContextAllocationStrategy.USER_MANAGED)
-            if self._is_rtx and not binds_callers:
-                config.cuda_graph_strategy = self._trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
-            context = self._checked(self._engine.create_execution_context(config), "make a context")
-            context.set_optimization_profile_async(profile, self._stream)
-            context.set_device_memory(*self._memory[None])
-            for name, value in feed.items():
-                self._checked(context.set_input_shape(name, value.shape), f"take {name!r} of shape {list(value.shape)}")
-            shapes = {t.name: tuple(context.get_tensor_shape(t.name)) for t in self.metadata.interface.outputs}
-            if unknown := [name for name, shape in shapes.items() if -1 in shape]:
-                raise Unsupported(
-                    f"the shape of output {unknown[0]!r} depends on values, which this runtime cannot run"
-                )
-            self._shaped[key] = _Shaped(context, shapes, config)
-        self._shaped.move_to_end(key)
-        return self._shaped[key]
-
-    def _reserve(self, name: str | None, size: int) -> int:
-        if name not in self._memory or self._memory[name][1] < size:
-            for shaped in self._shaped.values():  # their graphs hold the old address
-                _drop_graph(shaped)
-            if name in self._memory:
-                cuda("cuMemFree", self._memory.pop(name)[0])
-            size = max(_ALIGNMENT, size if name is None else 1 << (size - 1).bit_length())
-            self._memory[name] = int(cuda("cuMemAlloc", size)), size
-        return self._memory[name][0]
-
-    def _enqueue(self, shaped: _Shaped, addresses: Mapping[str, int], may_capture: bool) -> None:
-        if shaped.graph is None:
-            for name, address in addresses.items():
-                self._checked(shaped.context.set_tensor_address(name, address), f"take the address of {name!r}")
-            if may_capture and shaped.runs == 1:  # the first run does work that cannot be captured
-                shaped.graph = self._capture(shaped.context)
-        if shaped.graph is None:
-            self._checked(shaped.context.execute_async_v3(self._stream), "run the engine")
-        else:
-            cuda("cuGraphLaunch", shaped.graph, self._stream)
-        shaped.runs += 1
-
-    def _capture(self, context: Any) -> Any:
-        """None if the engine does something that a graph cannot hold."""
-        driver = bindings()
-        cuda("cuStreamBeginCapture", self._stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-        try:
-            enqueued = context.execute_async_v3(self._stream)
-        finally:
-            failed, graph = driver.cuStreamEndCapture(self._stream)
-        if int(failed):
-            return None
-        try:
-            return cuda("cuGraphInstantiate", graph, 0) if enqueued else None
-        finally:
-            cuda("cuGraphDestroy", graph)
-
-    def _checked(self, result: Any, what: str) -> Any:
-        if result is None or result is False:
-            raise RunFailed(
-                f"{self.on} could not {what}: {one_line(' | '.join(self._errors[:3]) or 'it gave no reason')}"
-            )
-        return result
+    def _computed_in_place(self, on_gpu: Mapping[str, Buffer], layout: Layout) -> dict[str, int]:
+        """The addresses of the caller's buffers that the engine can write to itself."""
+        if not (on_gpu and self.computes_in_place):
+            return {}
+        return {
+            name: buffer.address
+            for name, buffer in on_gpu.items()
+            if buffer.layout.nbytes == layout.outputs[name].nbytes > 0 and buffer.address % ALIGNMENT == 0
+        }
 
 
-def _matching_tensorrt(path: PathLike, built: EngineMetadata) -> Any:
+def _require_fit(out: Mapping[str, Buffer], layout: Layout) -> None:
+    """A buffer may take just the first rows of an output, whose others are a bucket's spare ones."""
+    for name, buffer in out.items():
+        slot = layout.outputs[name]
+        if buffer.layout.shape[1:] != slot.shape[1:] or buffer.layout.nbytes > slot.nbytes:
+            raise Error(f"out[{name!r}] has shape {list(buffer.layout.shape)}, and the output has {list(slot.shape)}")
+
+
+def _matching_tensorrt(path: PathLike, built: EngineMetadata, device: int) -> Any:
     wanted = f"{path} was built by {FLAVOURS[built.flavour]} {built.version}"
     installed = [name for name in FLAVOURS if importlib.util.find_spec(name)]
     name = built.flavour if built.flavour in installed else next(iter(installed), None)
@@ -182,25 +163,31 @@ def _matching_tensorrt(path: PathLike, built: EngineMetadata) -> Any:
     if trt is None or name != built.flavour or trt.__version__ != built.version:
         here = f"{FLAVOURS[name]} {trt.__version__}" if trt and name else "no TensorRT"
         raise Error(f"{wanted}, and this machine has {here}; install that version, or build the engine again")
-    if gpu_arch() is None:
-        raise Unsupported(f"running {path} needs an NVIDIA GPU ({', '.join(built.gpus)}), and this machine has none")
-    if name != RTX and f"sm_{gpu_arch()}" not in built.gpus:
-        raise Error(
-            f"{path} was built for {', '.join(built.gpus)}, and this GPU is sm_{gpu_arch()}; build it again here"
-        )
+    arch, gpus = gpu_arch(device), ", ".join(built.gpus)
+    if arch is None:
+        raise Unsupported(f"running {path} needs an NVIDIA GPU ({gpus}), and this machine has none")
+    if name != RTX and f"sm_{arch}" not in built.gpus:
+        raise Error(f"{path} was built for {gpus}, and this GPU is sm_{arch}; build it again here")
     return trt
 
 
-def _drop_graph(shaped: _Shaped) -> None:
-    if shaped.graph is not None:
-        cuda("cuGraphExecDestroy", shaped.graph)
-    shaped.graph, shaped.runs = None, 0
+def _why_invalid(trt: Any, runtime: Any, plan: bytes, built: EngineMetadata, device: int) -> list[str] | None:
+    """None if TensorRT-RTX can run the engine. The list is empty if it tells only its logger why it cannot."""
+    validity, diagnostics = runtime.get_engine_validity(plan)
+    if validity != trt.EngineValidity.INVALID:
+        return None
+    arch = require_gpu(device).arch
+    other_gpu = f"it was built for {', '.join(built.gpus)}, and this GPU is sm_{arch}; {advice_for(arch)}"
+    words = _INVALID | {"UNSUPPORTED_CC": other_gpu}
+    flags = trt.EngineInvalidityDiagnostics.__members__
+    return [words.get(name, name) for name, flag in flags.items() if diagnostics & flag.value]
 
 
-def _release(contexts: dict[object, _Shaped], memory: dict[str | None, tuple[int, int]], stream: int) -> None:
-    with use_device(0):
-        while contexts:
-            _drop_graph(contexts.popitem()[1])
-        while memory:
-            cuda("cuMemFree", memory.popitem()[1][0])
-        cuda("cuStreamDestroy", stream)
+def _unload(loaded: LoadedEngine, *_must_outlive_the_engine: object) -> None:
+    loaded.config = None
+    loaded.engine = None
+
+
+def _release(cleanup: contextlib.ExitStack, lock: threading.Lock, device: int) -> None:
+    with lock, contextlib.suppress(Error), use_device(device):  # after a fault on the GPU, every call fails
+        cleanup.close()

@@ -37,17 +37,18 @@ class OnnxRuntime(Backend):
 
     ran = "graph"
 
-    def __init__(self, model: LightModel, metadata: Metadata) -> None:
+    def __init__(self, model: LightModel, metadata: Metadata, device: int = 0) -> None:
         import onnxruntime
 
         super().__init__(metadata)
         self._types = {tensor.name: np.dtype(tensor.dtype) for tensor in metadata.interface.outputs}
         self._widens, self._session = False, None
-        if gpu_arch() and _CUDA in onnxruntime.get_available_providers():
+        if gpu_arch(device) and _CUDA in onnxruntime.get_available_providers():
             onnxruntime.preload_dlls()
-            self._open(model.weights_as_inputs(), model.detached().weights, [_CUDA, _CPU])
+            on_gpu = _CUDA, {"device_id": device, "use_tf32": 0}  # TF32 has the 10 bits of fp16
+            self._open(model.weights_as_inputs(), model.detached().weights, [on_gpu, _CPU])
         if self._session is not None and _CUDA in self._session.get_providers():
-            self.device, self.on = 0, f"ONNX Runtime on sm_{gpu_arch()}"
+            self.device, self.on = device, f"ONNX Runtime on sm_{gpu_arch(device)}"
             return
         self.on, light = "ONNX Runtime on the CPU", model.weights_as_inputs()
         self._widens = can_emulate(light)
@@ -55,7 +56,7 @@ class OnnxRuntime(Backend):
         light = in_fp32(light, rounds=False) if self._widens else light
         self._open(for_the_cpu(light) if self._widens or metadata.precision == "fp32" else light, weights, [_CPU])
 
-    def _open(self, light: onnx.ModelProto, weights: Arrays, providers: list[str]) -> None:
+    def _open(self, light: onnx.ModelProto, weights: Arrays, providers: list[Any]) -> None:
         """The weights go in as initializers, which it can lay out for its kernels, without being serialized."""
         from onnxruntime import OrtValue
 

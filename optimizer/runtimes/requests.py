@@ -21,33 +21,44 @@ class Request:
     interface: Interface
     feed: dict[str, np.ndarray] = field(default_factory=dict)  # packed, it lacks max_seqlen
     sizes: dict[str, int] = field(default_factory=dict)
-    real: np.ndarray | None = None  # bool [batch, seq], if padded arrays were packed
+    lengths: list[int] = field(default_factory=list)  # of each sequence, for a packed model
+    padded: tuple[int, ...] | None = None  # [batch, seq], if padded arrays were packed
     is_ragged: bool = False
 
     def is_padded_again(self, name: str) -> bool:
-        return self.real is not None and name in self.interface.token_outputs
+        return self.padded is not None and name in self.interface.token_outputs
 
     def shape(self, output: Tensor) -> tuple[int, ...] | None:
         """Of the buffer that the caller may give for it."""
         shape = output.shape_at(self.sizes)
-        if shape is None or self.real is None or not self.is_padded_again(output.name):
+        if shape is None or not self.is_padded_again(output.name):
             return shape
-        by_token = (*self.real.shape, *shape[1:])
-        return tuple(by_token[axis] for axis in np.argsort(self.interface.token_outputs[output.name]))
+        return self.padded_shape(output.name, shape)
 
-    def present(self, name: str, value: np.ndarray, into: np.ndarray | None = None) -> Any:
+    def padded_shape(self, name: str, packed: tuple[int, ...]) -> tuple[int, ...]:
+        assert self.padded is not None
+        order, by_token = self.interface.token_outputs[name], (*self.padded, *packed[1:])
+        return tuple([by_token[order.index(axis)] for axis in range(len(order))])
+
+    def pad_again(self, name: str, rows: np.ndarray, into: np.ndarray, first: int, count: int) -> None:
+        """Copy the packed `rows` of `count` sequences, from the `first` on, and put zeros after each."""
+        by_token, start = into.transpose(self.interface.token_outputs[name]), 0
+        for index in range(first, first + count):
+            length = self.lengths[index]
+            by_token[index, :length] = rows[start : start + length]
+            if length < by_token.shape[1]:
+                by_token[index, length:] = 0
+            start += length
+
+    def present(self, name: str, value: np.ndarray) -> Any:
         """An output in the caller's form. Padding is zeros, and ragged rows are views of one array."""
-        order = self.interface.token_outputs.get(name)
-        if order is not None and self.is_ragged:
-            return [value[start:stop] for start, stop in itertools.pairwise(self.feed[CU_SEQLENS])]
-        if order is None or self.real is None:
+        if self.is_ragged and name in self.interface.token_outputs:
+            return [value[start:stop] for start, stop in itertools.pairwise(self.feed[CU_SEQLENS].tolist())]
+        if not self.is_padded_again(name):
             return value
-        if into is None:
-            into = np.empty([(*self.real.shape, *value.shape[1:])[axis] for axis in np.argsort(order)], value.dtype)
-        by_token = into.transpose(order)
-        by_token[~self.real] = 0
-        by_token[self.real] = value[: self.feed[CU_SEQLENS][-1]]
-        return into
+        padded = np.empty(self.padded_shape(name, value.shape), value.dtype)
+        self.pad_again(name, value, padded, 0, len(self.lengths))
+        return padded
 
 
 def read_request(interface: Interface, inputs: Mapping[str, Any]) -> Request:
@@ -109,7 +120,7 @@ def _read_packed(request: Request, packing: Packing, inputs: Mapping[str, Any]) 
             f"input 'max_seqlen' has shape {list(bound)}; its length must be at least {lengths.max()}, the longest"
         )
     del request.sizes["batch+1"]
-    _set_lengths(request, packing, lengths)
+    _set_lengths(request, packing, lengths.tolist())
 
 
 def _is_ragged(inputs: Mapping[str, Any], packing: Packing) -> bool:
@@ -129,7 +140,8 @@ def _ends_in_padding(inputs: Mapping[str, Any], packing: Packing) -> bool:
 def _read_ragged(request: Request, packing: Packing, inputs: Mapping[str, Any]) -> None:
     specs = [spec for spec in request.interface.inputs if spec.name not in (CU_SEQLENS, MAX_SEQLEN)]
     _require_names([spec.name for spec in specs], inputs, packing.dropped)
-    lengths, joined = None, dict(inputs)
+    lengths: list[int] | None = None
+    joined = dict(inputs)
     for spec in request.interface.padded_inputs:
         if spec.name in inputs and (spec.name in packing.orders or spec.name == packing.dropped):
             given = inputs[spec.name]
@@ -144,7 +156,7 @@ def _read_ragged(request: Request, packing: Packing, inputs: Mapping[str, Any]) 
         raise Error(f"input {packing.dropped!r} hides a token of a ragged sequence; leave that token out instead")
     _read_arrays(request, specs, joined)
     request.is_ragged = True
-    _set_lengths(request, packing, np.array(lengths))
+    _set_lengths(request, packing, lengths or [])
 
 
 def _read_padded(request: Request, packing: Packing, inputs: Mapping[str, Any]) -> None:
@@ -153,27 +165,30 @@ def _read_padded(request: Request, packing: Packing, inputs: Mapping[str, Any]) 
     given = request.feed[name]
     if not given.size:
         return
-    if packing.dropped and not np.isin(given, (0, 1)).all():
-        raise Error(f"input {name!r} holds {given[~np.isin(given, (0, 1))][0]}, and a packed model's mask is 0 or 1")
     real = padding.marked(given)
-    if (late := (real[:, 1:] > real[:, :-1]).any(1)).any():
-        fault = f"row {late.argmax()} of input {name!r} has a real token after padding"
+    if packing.dropped and np.count_nonzero(wrong := given != given.astype(bool)):
+        raise Error(f"input {name!r} holds {given[wrong][0]}, and a packed model's mask is 0 or 1")
+    if np.count_nonzero(late := real[:, 1:] > real[:, :-1]):
+        fault = f"row {late.any(1).argmax()} of input {name!r} has a real token after padding"
         raise Error(f"{fault}, and a packed model means right padding; pad on the right, or use varlen inside")
-    request.feed = {key: value for key, value in request.feed.items() if key != packing.dropped}
-    request.feed |= {key: request.feed[key].transpose(order)[real] for key, order in packing.orders.items()}
-    request.real, request.sizes[TOKENS] = real, int(real.sum())
-    _set_lengths(request, packing, real.sum(1))
+    if packing.dropped:
+        del request.feed[packing.dropped]
+    for key, order in packing.orders.items():
+        request.feed[key] = request.feed[key].transpose(order)[real]
+    lengths = real.sum(1).tolist()
+    request.padded, request.sizes[TOKENS] = real.shape, sum(lengths)
+    _set_lengths(request, packing, lengths)
 
 
-def _set_lengths(request: Request, packing: Packing, lengths: np.ndarray) -> None:
+def _set_lengths(request: Request, packing: Packing, lengths: list[int]) -> None:
     if request.sizes.setdefault("batch", len(lengths)) != len(lengths):
         raise Error(
             f"there are {len(lengths)} sequences, and the per-sequence inputs have {request.sizes['batch']} rows"
         )
-    request.sizes["seq"] = max(1, int(lengths.max()))
-    request.feed[CU_SEQLENS] = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
+    request.lengths, request.sizes["seq"] = lengths, max(1, *lengths)
+    request.feed[CU_SEQLENS] = np.array([0, *itertools.accumulate(lengths)], np.int32)
     name, value = packing.padding.input, packing.padding.value
-    if packing.dropped is None and (request.feed[name][: lengths.sum()] == value).any():
+    if packing.dropped is None and (request.feed[name][: sum(lengths)] == value).any():
         raise Error(
             f"input {name!r} holds the padding id {value} inside a sequence; leave it out, or use varlen inside"
         )

@@ -7,7 +7,7 @@ On PyTorch's CPU device the same steps run with the kernels interpreted, which i
 import contextlib
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,12 +66,14 @@ class TorchKernels(Backend):
     def __init__(self, model: LightModel, metadata: Metadata, device: str) -> None:
         super().__init__(metadata)
         self.on, self.is_slow = "Triton's interpreter and PyTorch on the CPU", True
-        if device == "cuda":
+        self._place = torch.device(device)
+        self._pool: Any = None  # of memory, which all its CUDA graphs share
+        if self._place.type == "cuda":
             if not torch.cuda.is_available():
                 raise Unsupported("runtime kernels needs a CUDA build of PyTorch on a machine with a GPU")
-            self.device, self._pool = torch.cuda.current_device(), torch.cuda.graph_pool_handle()
-            self.on, self.is_slow = f"our kernels without TensorRT on {torch.cuda.get_device_name()}", False
-        self._place = torch.device("cpu" if self.device is None else f"cuda:{self.device}")
+            self.device = torch.cuda.current_device() if self._place.index is None else self._place.index
+            self._place, self._capture_stream = torch.device("cuda", self.device), torch.cuda.Stream(self.device)
+            self.on, self.is_slow = f"our kernels without TensorRT on {torch.cuda.get_device_name(self.device)}", False
         self._graph, self._steps = load_steps(model.detached())
         self._weights: dict[str, torch.Tensor] = {}
         self._plans: OrderedDict[tuple[tuple[int, ...], ...], Plan] = OrderedDict()
@@ -80,7 +82,7 @@ class TorchKernels(Backend):
         self._last_use |= dict.fromkeys((tensor.name for tensor in self._graph.outputs), None)
 
     def run(self, feed: Arrays, out: Mapping[str, Buffer], profile: int = 0) -> dict[str, np.ndarray]:
-        with self._lock, contextlib.nullcontext() if self.device is None else use_device(self.device):
+        with self._lock, self._on_its_gpu():
             plan = self.prepare(feed)
             self.execute(plan)
             for name, buffer in out.items():
@@ -92,6 +94,14 @@ class TorchKernels(Backend):
                     torch.cuda.current_stream(self.device).synchronize()
                     copy(buffer.address, result.data_ptr(), buffer.layout.nbytes)
             return {name: to_numpy(result) for name, result in plan.outputs.items() if name not in out}
+
+    @contextlib.contextmanager
+    def _on_its_gpu(self) -> Iterator[None]:
+        if self.device is None:
+            yield
+        else:
+            with torch.cuda.device(self.device), use_device(self.device):
+                yield
 
     def prepare(self, feed: Arrays) -> Plan:
         """Puts the inputs on the device."""
@@ -111,8 +121,11 @@ class TorchKernels(Backend):
     def execute(self, plan: Plan) -> None:
         """The first run compiles and uploads, which a capture must not do. The second captures."""
         if plan.graph is None and plan.runs and self.device is not None and not plan.reads_back:
+            if all(other.graph is None for other in self._plans.values()):
+                self._pool = torch.cuda.graph_pool_handle()  # PyTorch cannot reuse a pool whose graphs are all gone
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            # PyTorch's own stream for captures is on whichever GPU captured first.
+            with torch.cuda.graph(graph, self._pool, self._capture_stream, capture_error_mode="thread_local"):
                 self.compute_plan(plan)
             plan.graph = graph
         if plan.graph is None:

@@ -17,7 +17,8 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         _require_intact_tensors()
         file = json.loads(args["model_config"])["parameters"]["file"]["string_value"]
-        backend = open_backend(Path(args["model_repository"], args["model_version"], file))
+        device = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
+        backend = open_backend(Path(args["model_repository"], args["model_version"], file), device=device)
         self._session, self._interface = Session(backend), backend.metadata.interface
 
     def execute(self, requests: list[Any]) -> list[Any]:

@@ -47,8 +47,7 @@ def _run_together(session: Session, group: dict[int, Request]) -> dict[int, Arra
     first, is_alone = requests[0], len(requests) == 1
     feed = first.feed if is_alone else {name: np.concatenate([r.feed[name] for r in requests]) for name in first.feed}
     if first.interface.packing:
-        lengths = np.concatenate([[0], *(np.diff(request.feed[CU_SEQLENS]) for request in requests)])
-        feed = feed | {CU_SEQLENS: lengths.cumsum()}
+        feed = feed | {CU_SEQLENS: np.cumsum([0, *(length for request in requests for length in request.lengths)])}
     try:
         results = session.run(feed)
     except Error as error:

@@ -28,7 +28,7 @@ def batches(interface: Interface) -> bool:
     return leads and (bool(interface.packing) or "batch" in interface.free_axes)
 
 
-def python_config(name: str, interface: Interface, max_batch: int, file: str) -> str:
+def python_config(name: str, interface: Interface, max_batch: int, file: str, is_engine: bool) -> str:
     packing, is_batched = interface.packing, batches(interface)
     inputs = [
         _tensor(tensor, is_batched)
@@ -37,9 +37,7 @@ def python_config(name: str, interface: Interface, max_batch: int, file: str) ->
         for tensor in interface.padded_inputs or interface.inputs
     ]
     config = _model(name, "python", interface, inputs, max_batch * is_batched)
-    return _text(
-        config | {"instance_group": [{"count": 1, "kind": _Word("KIND_CPU")}], "parameters": _file_parameter(file)}
-    )
+    return _text(config | _instances("KIND_GPU" if is_engine else "KIND_CPU") | {"parameters": _file_parameter(file)})
 
 
 def tensorrt_configs(name: str, interface: Interface, max_batch: int) -> dict[str, str]:
@@ -51,7 +49,9 @@ def tensorrt_configs(name: str, interface: Interface, max_batch: int) -> dict[st
     is_batched, packing = batches(interface), interface.packing
     if packing is None:
         inputs = [_tensor(tensor, is_batched) for tensor in interface.inputs]
-        return {name: _text(_model(name, "tensorrt", interface, inputs, max_batch * is_batched))}
+        return {
+            name: _text(_model(name, "tensorrt", interface, inputs, max_batch * is_batched) | _instances("KIND_GPU"))
+        }
     if not is_batched or any(len(order) > 2 for order in packing.orders.values()):
         raise Unsupported("the TensorRT backend takes only ragged inputs of one number a token; use --backend python")
     given = [tensor for tensor in interface.padded_inputs if tensor.name != packing.dropped]
@@ -74,7 +74,12 @@ def tensorrt_configs(name: str, interface: Interface, max_batch: int) -> dict[st
     }
     front = {"name": name, "platform": "ensemble", "max_batch_size": 1, "input": [_tensor(t, True) for t in given]}
     front |= {"output": inner["output"], "ensemble_scheduling": {"step": [step]}}
-    return {inner["name"]: _text(inner), name: _text(front)}
+    return {inner["name"]: _text(inner | _instances("KIND_GPU")), name: _text(front)}
+
+
+def _instances(kind: str) -> dict[str, Any]:
+    """With KIND_GPU, the server starts one on each of its GPUs."""
+    return {"instance_group": [{"count": 1, "kind": _Word(kind)}]}
 
 
 def _file_parameter(file: str) -> list[dict[str, Any]]:

@@ -3,19 +3,24 @@
 import os
 import re
 import tempfile
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
 
-from trtfuse.api import Result, build, optimize, run_pipeline
-from trtfuse.builder import FULL, Progress, flavour_that_runs, silent
+from trtfuse.api import optimize
+from trtfuse.builder import Progress, silent
+from trtfuse.building import BuildSettings, write_engine
 from trtfuse.files import PathLike
 from trtfuse.interface import Interface
 from trtfuse.light_model import LightModel
 from trtfuse.options import Options
 from trtfuse.pipeline import Pipeline
 from trtfuse.plugins.errors import Error, Unsupported
+from trtfuse.plugins.gpu import gpu_arch
 from trtfuse.profiles import DEFAULT_BATCH, Ranges, Sizes
+from trtfuse.report import Report
+from trtfuse.result import Result, run_pipeline
 from trtfuse.serving.config import INNER, MARK, python_config, tensorrt_configs
+from trtfuse.toolchain import FLAVOURS, FULL, advice_for, find_toolchain, parse_gpus, toolchain_that_runs
 
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _ENTRY = (
@@ -39,50 +44,110 @@ def write_repository(
     batch: Ranges = None,
     seq: Ranges = None,
     progress: Progress = silent,
-    **settings: Any,
+    target: str | None = None,
+    gpus: Sequence[str | int] = (),
+    *,
+    samples: PathLike | None = None,
+    keep_fp32: Collection[str] = (),
+    verify: bool = True,
 ) -> tuple[Result, str]:
-    """Gives the result and the backend. `settings` are `samples`, `keep_fp32` and `verify`."""
-    root, flavour, sizes = Path(repository), flavour_that_runs(), Sizes(batch, seq, None, varlen or "off")
-    backend = backend or ("tensorrt" if flavour == FULL else "python")
-    if backend == "tensorrt" and flavour != FULL:
-        raise Unsupported(
-            "the TensorRT backend needs an engine of full TensorRT, built on its GPU; use --backend python"
-        )
+    """Gives the result and the backend. The model is an engine if one runs here, or `target` or `gpus` ask for it."""
+    root, sizes = Path(repository), Sizes(batch, seq, None, varlen or "off")
+    backend, settings = _choose_backend(backend, target, gpus, verify)
     if not _NAME.fullmatch(name):
         raise Error(f"name {name!r} must be letters, digits, '_', '.' and '-'")
     if any(len(ranges) > 1 for ranges in sizes.ranges.values()):
         raise Error("give batch and seq once: the server does not choose among profiles by a batch's lengths")
     for folder in (root / name, root / INNER.format(name)):
         _require_ours(folder, source)
-    varlen = varlen or _best_varlen(source, seq)
+    options = Options(
+        precision=precision or ("fp16" if settings else None),
+        varlen=varlen or _best_varlen(source, seq),
+        longest=sizes.longest,
+        samples=samples,
+        keep_fp32=keep_fp32,
+    )
     max_batch = next(iter(sizes.ranges["batch"]), DEFAULT_BATCH).most
     try:
         root.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".trtfuse-", dir=root) as temporary:
             version = Path(temporary, "version")
-            if flavour:
-                # The server forms batches of any size from 1, and nothing caps their tokens.
-                settings |= {axis: [(1, *found[1:]) for found in sizes.ranges[axis]] for axis in ("batch", "seq")}
+            if settings:
                 path = version / ("model.plan" if backend == "tensorrt" else "model.engine")
-                result = build(source, path, precision or "fp16", varlen, progress=progress, **settings)
+                result = write_engine(source, path, options, _from_one(sizes), settings, progress)
                 interface = Interface.from_dict(result.report.engine or {})
             else:
-                path, keep = version / "fused.onnx", settings.get("keep_fp32", ())
-                pipeline = Pipeline(
-                    source, Options(precision, varlen, "plugin", sizes.longest, False, settings.get("samples"), keep)
-                )
-                result = run_pipeline(pipeline, sizes, settings.get("verify", True), progress, to_serve=True)
+                path, pipeline = version / "fused.onnx", Pipeline(source, options)
+                result = run_pipeline(pipeline, sizes, verify, progress, to_serve=True)
                 result.save(path)
                 interface = pipeline.interface
             if backend == "python":
                 (version / "model.py").write_text(_ENTRY)
-                configs = {name: python_config(name, interface, max_batch, path.name)}
+                configs = {name: python_config(name, interface, max_batch, path.name, is_engine=bool(settings))}
             else:
-                configs = tensorrt_configs(name, interface, max_batch)
+                configs = tensorrt_configs(name, interface, _within_servers_limit(max_batch, result.report))
             _install(Path(temporary), root, configs, stale=INNER.format(name))
     except OSError as error:
         raise Error(f"cannot write {root}: {error.strerror}") from None
+    result.report.notes += _server_notes(backend, result.report)
     return result, backend
+
+
+def _choose_backend(
+    backend: str | None, target: str | None, gpus: Sequence[str | int], verify: bool
+) -> tuple[str, BuildSettings | None]:
+    """And how to build its engine, unless it gets the fused graph."""
+    toolchain = find_toolchain(parse_gpus(gpus)) if target or gpus else toolchain_that_runs()
+    is_full = toolchain is not None and toolchain.flavour == FULL
+    backend = backend or ("tensorrt" if is_full else "python")
+    if backend == "tensorrt" and not is_full:
+        raise Unsupported(
+            "the TensorRT backend needs an engine of full TensorRT, built on its GPU; use --backend python"
+        )
+    if toolchain is None:
+        return backend, None
+    # The TensorRT backend changes shapes with nearly every batch, and embedded plugins leak memory at each change.
+    suits_plugins = backend == "python"
+    target = target or (None if suits_plugins else "native")
+    return backend, BuildSettings(toolchain=toolchain, target=target, verify=verify, races_plugins=suits_plugins)
+
+
+def _from_one(sizes: Sizes) -> Sizes:
+    """The server forms batches of any size from 1, and nothing caps their tokens."""
+    batch, seq = ([found._replace(least=1) for found in sizes.ranges[axis]] for axis in ("batch", "seq"))
+    return Sizes(batch, seq, None, "off")
+
+
+def _within_servers_limit(max_batch: int, report: Report) -> int:
+    """The TensorRT backend takes the first axis of every input for a batch, `max_seqlen` among them."""
+    assert report.engine is not None
+    if not report.engine["packing"]:
+        return max_batch
+    (profile,) = report.engine["profiles"]
+    limit = min(largest[0] for _, _, largest in profile.values() if largest)
+    if limit < max_batch:
+        report.notes.append(
+            f"the server's batches are capped at {limit}: the TensorRT backend allows no more sequences than the "
+            "longest has tokens; raise --seq, or use --backend python"
+        )
+    return min(max_batch, limit)
+
+
+def _server_notes(backend: str, report: Report) -> list[str]:
+    if report.engine is None:
+        arch = gpu_arch()
+        advice = advice_for(arch) if arch else "--gpu writes an engine, and needs no GPU here"
+        return [f"the repository holds the fused graph, and no engine; {advice}"]
+    flavour, version = report.engine["tensorrt"]["flavour"], report.engine["tensorrt"]["version"]
+    where = f"trtfuse and {flavour.replace('_', '-')}=={version} in its Python"
+    needs = f"the server needs {FLAVOURS[flavour]} {version} exactly"
+    if backend == "python":
+        return [f"{needs}: install {where}"]
+    notes = [f"{needs}; a server image has one fixed release, so run deploy inside that image"]
+    notes.append("this backend checks no request, so a bad one can spoil its whole batch; see docs/serving.md")
+    if report.engine["plugins"]:
+        notes.append("embedded plugins are reported to leak GPU memory on this backend (NVIDIA/TensorRT#4849)")
+    return notes
 
 
 def _best_varlen(source: LightModel, seq: Ranges) -> str:

@@ -1,0 +1,76 @@
+"""Take a model through the passes and verification, to a `Result`."""
+
+import functools
+from dataclasses import replace
+
+import onnx
+
+from trtfuse.builder import Progress
+from trtfuse.files import PathLike, require_writable
+from trtfuse.graph_runner import GraphRunner, RunFailed
+from trtfuse.light_model import LightModel, lighten
+from trtfuse.pipeline import Pipeline
+from trtfuse.plugins.errors import CheckFailed
+from trtfuse.plugins.op import DOMAIN
+from trtfuse.profiles import Sizes
+from trtfuse.report import Report
+from trtfuse.verification import Subject, load_reference, verify_result
+
+
+class Result:
+    """An optimized model and the report on it.
+
+    After `build`, the model is the engine's graph, with its attention in the form that ONNX Runtime runs too.
+    """
+
+    def __init__(self, light: LightModel, report: Report) -> None:
+        self._light, self.report = light, report
+
+    @functools.cached_property
+    def model(self) -> onnx.ModelProto:
+        """Made on first use, since it holds a copy of every weight."""
+        return self._light.whole()
+
+    def save(self, path: PathLike) -> None:
+        """Write the ONNX file, whole or not at all. Weights over 2 GB go to `<path>.data`."""
+        require_writable(path, *self._light.paths)
+        light_model(self).save(path)
+
+
+def light_model(result: Result) -> LightModel:
+    """With any changes that were made to `result.model`."""
+    return lighten(result.model) if "model" in vars(result) else result._light
+
+
+def run_pipeline(pipeline: Pipeline, sizes: Sizes, verify: bool, progress: Progress, to_serve: bool = False) -> Result:
+    progress("Fusing", 0, 0)
+    pipeline.fuse()
+    sizes.check(pipeline.graph.signature)
+    if to_serve:
+        pipeline.find_free_axes()
+    model = pipeline.finish()
+    if _asks_nothing_new(pipeline):
+        model = pipeline.source
+    report = pipeline.report(model)
+    if verify:
+        progress("Verifying", 0, 0)
+        reference = load_reference(pipeline)
+        try:
+            runner = GraphRunner(model)
+        except RunFailed as error:
+            raise CheckFailed(f"verification failed: the result does not load: {error}") from None
+        subject = Subject(runner.run, "graph", runner.name, report.precision, pipeline.graph.packing, report.longest)
+        report.verification = verify_result(pipeline, reference, replace(subject, is_the_graph=True))
+    return Result(model, report)
+
+
+def _asks_nothing_new(pipeline: Pipeline) -> bool:
+    """Whether the source is our own output, made as it is asked for now."""
+    earlier, now, options = pipeline.earlier, pipeline.metadata, pipeline.options
+    if earlier is None or options.keep_fp32 or options.samples or options.before or options.after:
+        return False
+    nodes = pipeline.source.proto.graph.node
+    is_jit = any(attribute.name == "aot" and not attribute.i for node in nodes for attribute in node.attribute)
+    fused = sum(node.domain == DOMAIN for node in nodes)
+    same = (earlier.precision, earlier.varlen, earlier.target) == (now.precision, now.varlen, now.target)
+    return same and is_jit == options.jit and (now.target == "native" or fused >= sum(pipeline.counts.values()))
