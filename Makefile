@@ -28,8 +28,9 @@ tune: tree
 	$(FROM_TREE) $(PYTHON) -m benchmarks.gpu.tune $(ARGS)
 
 # What a GPU machine without a network usually lacks.
-gpu-wheels:
-	$(PYTHON) -m pip download --quiet --no-deps --dest build/wheels onnx-graphsurgeon
+gpu-wheels: $(VENV)/installed
+	$(BIN)/pip download --quiet --no-deps --dest build/wheels onnx-graphsurgeon
+	$(BIN)/python -m benchmarks.gpu.checkpoint
 
 tree:
 	rm -rf $(TREE) && mkdir -p $(TREE)/trtfuse

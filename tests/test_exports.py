@@ -80,3 +80,17 @@ def test_minilm_on_real_sentences():
     assert trtfuse.check(path, model.counts, verify=False).missed == []
     assert measure(model, path, "fp32")["largest difference"] <= 1e-4
     assert measure(model, path, "fp16")["lowest sentence cosine"] >= 0.9999
+
+
+@pytest.mark.hub
+def test_minilm_packed_in_fp16_through_the_kernels(tmp_path):
+    """The step of `make gpu`, from the file that `make gpu-wheels` writes for it."""
+    pytest.importorskip("triton")
+    from benchmarks.gpu import checkpoint
+
+    checkpoint.store(*checkpoint.download(), tmp_path / "minilm.npz")
+    assert (tmp_path / "minilm.npz").stat().st_size < 48 * 2**20
+    row = checkpoint.checkpoint_row(tmp_path / "minilm.npz")
+    assert not row["faults"]
+    assert row["lowest_cosine"] >= 0.9999
+    assert row["counts"] == {"FusedAttention": 6, "EmbedNorm": 1, "SkipNorm": 12, "FullyConnected": 24}

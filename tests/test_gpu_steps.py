@@ -1,6 +1,8 @@
 """Every step of `make gpu` and `make tune` but the timing, on PyTorch's CPU device with the kernels interpreted."""
 
+import contextlib
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,24 +10,41 @@ import pytest
 pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
+import torch
+
 import trtfuse
 from benchmarks.gpu import tune
 from benchmarks.gpu.__main__ import main
+from benchmarks.gpu.cases import attention_case
+from benchmarks.gpu.large_tiles import LARGE, large_launch
 from benchmarks.gpu.race import OURS, race, speedup
-from tests.compare import assert_close, run
+from tests.compare import assert_close, graph, run
 from tests.encoders import draw, encoder, feed
 from trtfuse.metadata import read_metadata
+from trtfuse.plugins.attention import FusedAttention
+from trtfuse.plugins.driver import launch_op, use_device
 from trtfuse.plugins.tiles import Key, Tile
 from trtfuse.result import light_model
+from trtfuse.runtimes import torch_graph
 from trtfuse.runtimes.torch_graph import TorchKernels
 
 
 def test_the_whole_run_at_toy_sizes(tmp_path):
-    assert main(["--toy", "--output", str(tmp_path / "gpu.json")]) == 0
+    assert main(["--toy", "--no-checkpoint", "--output", str(tmp_path / "gpu.json")]) == 0
     report = json.loads((tmp_path / "gpu.json").read_text())
     assert not any(row["faults"] for row in report["correctness"])
     assert all(OURS in row["microseconds"] for key in ("attention", "norms", "models") for row in report[key])
+    assert [(len(row["microseconds"]), row["failed"]) for row in report["large_tiles"]] == [(1 + len(LARGE), {})]
     assert all(row["error"] < 1e-2 and not row["failed"] for row in report["models"])
+
+
+def test_a_large_tile_opts_in_to_its_shared_memory(machine):
+    machine.has(90)
+    case = attention_case(FusedAttention("Packed"), [1], "float16", 12, 64)
+    with use_device(0):
+        for launch in (None, large_launch(case, LARGE[0], 90)):
+            launch_op(case.op, case.operands, case.attrs, [256] * 6, 0, 90, launch)
+    assert machine.driver.launches[0] <= 48 * 1024 < machine.driver.launches[1]
 
 
 def test_a_peer_that_fails_stops_nothing():
@@ -55,3 +74,16 @@ def test_drawn_encoders_through_pytorch(seed):
         ((name, want),) = run(source, inputs).items()
         got, rows = session.run(inputs, out={name: np.empty_like(want)})[name], real if want.ndim == 3 else ...
         assert_close(got[rows], want[rows], 1e-4 if precision == "fp32" else 2e-2)
+
+
+def test_a_pool_whose_graphs_are_all_gone_is_not_used_again(monkeypatch):
+    model = light_model(trtfuse.optimize(graph("(float[b, 4] x) => (float[b, 4] y) { y = Relu(x) }"), verify=False))
+    backend, pools = TorchKernels(model, read_metadata(model.proto), "cpu"), []
+    backend.device, backend._capture_stream = 0, None
+    monkeypatch.setattr(torch_graph, "MAX_PLANS", 2)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=int))
+    monkeypatch.setattr(torch.cuda, "graph", lambda _, pool, *rest, **more: contextlib.nullcontext(pools.append(pool)))
+    for batch in (1, 1, 2, 2, 3, 4, 4):  # a shape's second run captures, and 3 and 4 evict both graphs
+        backend.execute(backend.prepare({"x": np.zeros((batch, 4), "f")}))
+    assert [pool is pools[0] for pool in pools] == [True, True, False]

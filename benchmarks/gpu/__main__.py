@@ -9,14 +9,21 @@ from typing import Any
 import torch
 import triton
 
+from benchmarks.gpu.checkpoint import checkpoint_row
 from benchmarks.gpu.correctness import correctness
 from benchmarks.gpu.kernels import attention_rows, norm_rows
+from benchmarks.gpu.large_tiles import large_tile_rows
 from benchmarks.gpu.models import model_rows
 from benchmarks.gpu.race import OURS
 from trtfuse.files import json_bytes, write_bytes
 
 _PEER_SECONDS = 400  # after this no more peers are compiled, so that the run ends within eight minutes
-_TITLES = {"attention": "Attention", "norms": "Norms", "models": "Whole models: our kernels without TensorRT"}
+_TITLES = {
+    "attention": "Attention",
+    "large_tiles": "Attention within 48 KiB of shared memory, against tiles that take more",
+    "norms": "Norms",
+    "models": "Whole models: our kernels without TensorRT",
+}
 
 
 def _line(row: dict[str, Any]) -> str:
@@ -34,6 +41,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("build/gpu.json"))
     parser.add_argument("--toy", action="store_true", help="tiny sizes; runs without a GPU, and then times nothing")
+    parser.add_argument("--no-checkpoint", action="store_true", help="leave out the real MiniLM")
     args, deadline = parser.parse_args(arguments), time.monotonic() + _PEER_SECONDS
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu" and not args.toy:
@@ -42,10 +50,14 @@ def main(arguments: list[str] | None = None) -> int:
     report: dict[str, Any] = {"device": name, "torch": torch.__version__, "triton": triton.__version__}
     print(f"{name}; torch {torch.__version__}, triton {triton.__version__}\nCorrectness")
     report["correctness"] = correctness(device, args.toy)
+    if not args.no_checkpoint:
+        report["correctness"].append(checkpoint_row())
     for row in report["correctness"]:
-        print(f"  {row['case']:56} {'; '.join(row['faults']) or 'ok'}")
+        cosine = f", lowest token cosine {row['lowest_cosine']:.6f}" if row.get("lowest_cosine") else ""
+        print(f"  {row['case']:56} {'; '.join(row['faults']) or f'ok{cosine}'}")
     write_bytes(args.output, json_bytes(report))
-    sections = attention_rows(device, args.toy), norm_rows(device, args.toy), model_rows(device, args.toy, deadline)
+    sections = [rows(device, args.toy) for rows in (attention_rows, large_tile_rows, norm_rows)]
+    sections.append(model_rows(device, args.toy, deadline))
     for (key, title), rows in zip(_TITLES.items(), sections):
         print(title)
         for row in rows:
