@@ -18,6 +18,7 @@ class Config(NamedTuple):
     hidden: int = 768
     heads: int = 12
     vocab: int = 30522
+    positions: int = 512
 
 
 def random_weights(name: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -48,7 +49,11 @@ def encoder(config: Config, weights: Weights = random_weights) -> LightModel:
     def by_head(x: str, name: str, perm: list[int]) -> str:
         return add(f"Transpose<perm = {perm}>({add(f'Reshape({dense(x, name, hidden, hidden)}, split)')})")
 
-    lookups = (("word", config.vocab, "input_ids"), ("token_type", 2, "token_type_ids"), ("position", 512, "positions"))
+    lookups = (
+        ("word", config.vocab, "input_ids"),
+        ("token_type", 2, "token_type_ids"),
+        ("position", config.positions, "positions"),
+    )
     rows = [
         add(f"Gather({weight(f'embeddings.{kind}_embeddings.weight', n, hidden)}, {ids})") for kind, n, ids in lookups
     ]
