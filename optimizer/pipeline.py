@@ -29,6 +29,7 @@ from trtfuse.passes.layouts import collapse_layouts
 from trtfuse.passes.lower import lower
 from trtfuse.passes.lower_packed_attention import suits_packed_attention
 from trtfuse.passes.merge_qkv import merge_qkv
+from trtfuse.passes.nan_guards import delay_nan_guards
 from trtfuse.passes.norms import canonical_norms
 from trtfuse.passes.padding_reach import free_axes
 from trtfuse.passes.picks import pick_early
@@ -149,6 +150,8 @@ class Pipeline:
             raise Error("keep-fp32 applies only with precision fp16 or bf16")
         self.casts = _count_casts(graph)
         if options.target == "native":
+            if self.precision != "fp32":
+                self._run("nan-guards", delay_nan_guards)
             self.suits_packed_attention = any(suits_packed_attention(graph, node) for node in graph.nodes())
             self._run("lower", lambda graph: lower(graph, options.packed_attention))
         if graph.packing:
