@@ -1,5 +1,6 @@
 """Take a model through the passes and verification, to a `Result`."""
 
+import contextlib
 import functools
 from dataclasses import replace
 
@@ -13,7 +14,8 @@ from trtfuse.pipeline import Pipeline
 from trtfuse.plugins.errors import CheckFailed
 from trtfuse.plugins.op import DOMAIN
 from trtfuse.profiles import Sizes
-from trtfuse.report import Report
+from trtfuse.quantizer_cuts import CutRunner, quantizer_inputs
+from trtfuse.report import Report, Verification
 from trtfuse.verification import Subject, load_reference, verify_result
 
 
@@ -60,8 +62,19 @@ def run_pipeline(pipeline: Pipeline, sizes: Sizes, verify: bool, progress: Progr
         except RunFailed as error:
             raise CheckFailed(f"verification failed: the result does not load: {error}") from None
         subject = Subject(runner.run, "graph", runner.name, report.precision, pipeline.graph.packing, report.longest)
-        report.verification = verify_result(pipeline, reference, replace(subject, is_the_graph=True))
+        report.verification = _verify_graph(pipeline, reference, subject)
     return Result(model, report)
+
+
+def _verify_graph(pipeline: Pipeline, reference: GraphRunner, subject: Subject) -> Verification:
+    try:
+        return verify_result(pipeline, reference, replace(subject, is_the_graph=True))
+    except CheckFailed:
+        if subject.precision == "fp32" and not subject.packing and quantizer_inputs(pipeline):
+            with contextlib.suppress(CheckFailed, RunFailed):  # the first failure tells more
+                pieces = CutRunner(pipeline)
+                return verify_result(pipeline, reference, replace(subject, run=pieces.run, on=pieces.name))
+        raise
 
 
 def _asks_nothing_new(pipeline: Pipeline) -> bool:
