@@ -53,14 +53,18 @@ def activation_after(graph: Graph, z: gs.Tensor) -> tuple[str, gs.Tensor] | None
             if fresh and all(id(t) in inside or not t.name or graph.scalar(t) is not None for t in node.inputs):
                 region.append(node.outputs[0])
                 inside.add(id(node.outputs[0]))
+    ends = []
     for end in reversed(region[1:]):
         nodes = ancestors([end], stop=lambda tensor: tensor is z or id(tensor) not in inside)
         inner, own = [z, *(node.outputs[0] for node in nodes[:-1])], set(map(id, nodes))
         if any(graph.is_output(t) or not own.issuperset(map(id, t.outputs)) for t in inner):
             continue
         if graph.shapes(end) == graph.shapes(z) and graph.dtype(end) == graph.dtype(z) == _GRID.dtype:
-            found = graph.probes[0].evaluate([end], [(z, _GRID)])[0].ravel()
-            for name, curve in _curves().items():
-                if np.all(abs(found - curve) <= _TOLERANCE + 1e-6 * abs(curve)):
-                    return name, end
+            ends.append(end)
+    if not ends:
+        return None
+    for end, found in zip(ends, graph.probes[0].evaluate(ends, [(z, _GRID)])):
+        for name, curve in _curves().items():
+            if np.all(abs(found.ravel() - curve) <= _TOLERANCE + 1e-6 * abs(curve)):
+                return name, end
     return None
