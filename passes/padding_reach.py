@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
+from onnx import TensorProto
 
 from trtfuse.passes.declined import Declined
+from trtfuse.passes.flow import producer
 from trtfuse.passes.graph import Graph, origin
 from trtfuse.passes.probing import probe_at
 from trtfuse.passes.signature import BATCH, SEQ, Padding
@@ -42,7 +44,7 @@ def first_reached(graph: Graph, padding: Padding, packed_nodes: Collection[int],
         return value
 
     mixers = [node for node in graph.nodes() if id(node) not in packed_nodes and graph.is_activation(node.outputs[0])]
-    watched = [*graph.outputs, *(node.outputs[0] for node in mixers)]
+    watched = [*_unrounded_outputs(graph), *(node.outputs[0] for node in mixers)]
     before = probe_at(graph, feed).evaluate(watched)
     after = probe_at(graph, narrow).evaluate(watched, read=zero_padding)
     changed = [_differ(old, new, tokens_of(graph, tensor), real) for tensor, old, new in zip(watched, before, after)]
@@ -62,8 +64,9 @@ def free_axes(graph: Graph) -> list[str]:
     seq = axis_sizes(graph, SEQ)[1] if SEQ in signature.axes else 1
     feed = signature.feed(signature.sizes(3, seq), "wide", seed=1)  # its last three columns are padding
     real = signature.real(feed)
+    outputs = _unrounded_outputs(graph)
     try:
-        whole = probe_at(graph, feed).evaluate(graph.outputs)
+        whole = probe_at(graph, feed).evaluate(outputs)
         for axis, size in ((BATCH, 2), (SEQ, seq - 3)):
             if axis not in signature.axes or (axis == SEQ and real is None):
                 continue
@@ -71,14 +74,27 @@ def free_axes(graph: Graph) -> list[str]:
                 s.name: feed[s.name][tuple(slice(size if d == axis else None) for d in s.dims)]
                 for s in signature.inputs
             }
-            parts = probe_at(graph, cut).evaluate(graph.outputs)
-            if all(
-                _is_corner(part, full, tokens_of(graph, t), real) for t, part, full in zip(graph.outputs, parts, whole)
-            ):
+            parts = probe_at(graph, cut).evaluate(outputs)
+            if all(_is_corner(part, full, tokens_of(graph, t), real) for t, part, full in zip(outputs, parts, whole)):
                 free.append(axis.kind)
     except Declined:
         return []
     return free
+
+
+def _unrounded_outputs(graph: Graph) -> list[gs.Tensor]:
+    """The outputs, each ahead of its final cast to half precision, if it has one.
+
+    Runs of two shapes differ in their last bits on some CPUs, and the cast can turn that into a whole step of the type.
+    """
+    outputs = []
+    for tensor in graph.outputs:
+        cast = producer(tensor, "Cast")
+        if cast is not None and cast.attrs["to"] in (TensorProto.FLOAT16, TensorProto.BFLOAT16):
+            outputs.append(cast.inputs[0])
+        else:
+            outputs.append(tensor)
+    return outputs
 
 
 def _is_corner(part: np.ndarray, whole: np.ndarray, tokens: Tokens | None, real: np.ndarray | None) -> bool:

@@ -5,6 +5,7 @@ import pytest
 import trtfuse
 from tests.compare import assert_close, assert_same_encoder, ops, packed, run
 from tests.encoders import encoder, feed
+from trtfuse.passes.evaluate import Operation
 
 
 def shapes_of(model, family, inputs):
@@ -99,3 +100,30 @@ def test_a_fused_file_can_be_taken_further(varlen):
     assert ops(second.model)["Attention"] == 2
     assert trtfuse.verify(source, second.model).error < 2e-2
     assert_same_encoder(source, trtfuse.optimize(trtfuse.optimize(source).model, varlen=varlen).model, varlen)
+
+
+def with_half_output(source):
+    (output,) = source.graph.output
+    source.graph.node.append(onnx.helper.make_node("Cast", [output.name], ["half"], to=onnx.TensorProto.FLOAT16))
+    output.name, output.type.tensor_type.elem_type = "half", onnx.TensorProto.FLOAT16
+    return source
+
+
+def test_a_half_output_packs_where_products_round_by_their_shape(monkeypatch):
+    """BLAS picks a kernel by the shape, so that on some CPUs the same row has other last bits in a narrower batch."""
+    exact = Operation.run
+
+    def rounds_by_shape(operation, arrays):
+        results = exact(operation, arrays)
+        if not operation.proto.op_type.startswith("FullyConnected"):
+            return results
+        return [x * np.random.default_rng(x.size).normal(1, 1e-5, x.shape).astype(x.dtype) for x in results]
+
+    monkeypatch.setattr(Operation, "run", rounds_by_shape)
+    model = trtfuse.optimize(with_half_output(encoder(heads=4)), varlen="packed").model
+    assert "cu_seqlens" in [tensor.name for tensor in model.graph.input]
+
+
+def test_padding_that_reaches_a_half_output_is_refused():
+    with pytest.raises(trtfuse.Unsupported, match="ReduceMean node"):
+        trtfuse.optimize(with_half_output(encoder(head="unmasked mean")), varlen="packed")
