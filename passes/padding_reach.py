@@ -1,6 +1,6 @@
 """Whether padding reaches a result. Each question is answered before any edit, by running the graph twice."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +10,7 @@ from onnx import TensorProto
 from trtfuse.passes.declined import Declined
 from trtfuse.passes.flow import producer
 from trtfuse.passes.graph import Graph, origin
+from trtfuse.passes.probe import Probe, Read, read_as_is
 from trtfuse.passes.probing import probe_at
 from trtfuse.passes.signature import BATCH, SEQ, Padding
 from trtfuse.passes.sizes import axis_sizes
@@ -44,9 +45,9 @@ def first_reached(graph: Graph, padding: Padding, packed_nodes: Collection[int],
         return value
 
     mixers = [node for node in graph.nodes() if id(node) not in packed_nodes and graph.is_activation(node.outputs[0])]
-    watched = [*_unrounded_outputs(graph), *(node.outputs[0] for node in mixers)]
-    before = probe_at(graph, feed).evaluate(watched)
-    after = probe_at(graph, narrow).evaluate(watched, read=zero_padding)
+    watched = [*graph.outputs, *(node.outputs[0] for node in mixers)]
+    before = _unrounded(probe_at(graph, feed), watched)
+    after = _unrounded(probe_at(graph, narrow), watched, read=zero_padding)
     changed = [_differ(old, new, tokens_of(graph, tensor), real) for tensor, old, new in zip(watched, before, after)]
     outputs = len(graph.outputs)
     if not any(changed[:outputs]):
@@ -64,9 +65,8 @@ def free_axes(graph: Graph) -> list[str]:
     seq = axis_sizes(graph, SEQ)[1] if SEQ in signature.axes else 1
     feed = signature.feed(signature.sizes(3, seq), "wide", seed=1)  # its last three columns are padding
     real = signature.real(feed)
-    outputs = _unrounded_outputs(graph)
     try:
-        whole = probe_at(graph, feed).evaluate(outputs)
+        whole = _unrounded(probe_at(graph, feed), graph.outputs)
         for axis, size in ((BATCH, 2), (SEQ, seq - 3)):
             if axis not in signature.axes or (axis == SEQ and real is None):
                 continue
@@ -74,27 +74,32 @@ def free_axes(graph: Graph) -> list[str]:
                 s.name: feed[s.name][tuple(slice(size if d == axis else None) for d in s.dims)]
                 for s in signature.inputs
             }
-            parts = probe_at(graph, cut).evaluate(outputs)
-            if all(_is_corner(part, full, tokens_of(graph, t), real) for t, part, full in zip(outputs, parts, whole)):
+            parts = _unrounded(probe_at(graph, cut), graph.outputs)
+            if all(
+                _is_corner(part, full, tokens_of(graph, t), real) for t, part, full in zip(graph.outputs, parts, whole)
+            ):
                 free.append(axis.kind)
     except Declined:
         return []
     return free
 
 
-def _unrounded_outputs(graph: Graph) -> list[gs.Tensor]:
-    """The outputs, each ahead of its final cast to half precision, if it has one.
+def _unrounded(probe: Probe, targets: Sequence[gs.Tensor], read: Read = read_as_is) -> list[np.ndarray]:
+    """The targets' values, where a final cast to half precision overflows but does not round.
 
-    Runs of two shapes differ in their last bits on some CPUs, and the cast can turn that into a whole step of the type.
+    Runs of two shapes differ in their last bits on some CPUs, and rounding can turn that into a whole step of the type.
+    Overflow stays, or a fill of -1e9 would set the scale of the comparison and hide every difference.
     """
-    outputs = []
-    for tensor in graph.outputs:
+    ahead_of_cast = {}
+    for index, tensor in enumerate(targets):
         cast = producer(tensor, "Cast")
         if cast is not None and cast.attrs["to"] in (TensorProto.FLOAT16, TensorProto.BFLOAT16):
-            outputs.append(cast.inputs[0])
-        else:
-            outputs.append(tensor)
-    return outputs
+            ahead_of_cast[index] = cast.inputs[0]
+    values = probe.evaluate([*targets, *ahead_of_cast.values()], read=read)
+    for index, exact in zip(ahead_of_cast, values[len(targets) :]):
+        rounded = values[index].astype(np.float32)
+        values[index] = np.where(np.isfinite(rounded), exact, rounded)
+    return values[: len(targets)]
 
 
 def _is_corner(part: np.ndarray, whole: np.ndarray, tokens: Tokens | None, real: np.ndarray | None) -> bool:

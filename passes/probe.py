@@ -14,9 +14,14 @@ from trtfuse.plugins.errors import one_line
 from trtfuse.plugins.op import Operand
 
 Shape = tuple[int, ...]
+Read = Callable[[gs.Node, gs.Tensor, np.ndarray], np.ndarray]  # what a node gets in place of a tensor's value
 _Step = Iterator[Any]  # yields the steps that must finish before it goes on
 _SHAPE_SIZED = 64  # no input that decides a shape has more elements
 MAX_ELEMENTS = 1 << 29  # of one evaluated tensor
+
+
+def read_as_is(node: gs.Node, tensor: gs.Tensor, value: np.ndarray) -> np.ndarray:
+    return value
 
 
 class NodeFails(Declined):
@@ -76,7 +81,7 @@ class Probe:
         self,
         targets: Sequence[gs.Tensor],
         instead: Sequence[tuple[gs.Tensor, np.ndarray]] = (),
-        read: Callable[[gs.Node, gs.Tensor, np.ndarray], np.ndarray] = lambda node, tensor, value: value,
+        read: Read = read_as_is,
     ) -> list[np.ndarray]:
         """The targets if some activations held other values. `read` may change what a node reads. Nothing is cached."""
         values = {id(tensor): value for tensor, value in instead}

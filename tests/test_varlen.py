@@ -127,3 +127,14 @@ def test_a_half_output_packs_where_products_round_by_their_shape(monkeypatch):
 def test_padding_that_reaches_a_half_output_is_refused():
     with pytest.raises(trtfuse.Unsupported, match="ReduceMean node"):
         trtfuse.optimize(with_half_output(encoder(head="unmasked mean")), varlen="packed")
+
+
+@pytest.mark.parametrize("varlen", ["inside", "packed"])
+def test_a_fill_that_overflows_a_half_output_does_not_hide_padding(varlen):
+    source = encoder(head="unmasked mean")
+    (output,) = source.graph.output
+    source.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([-1e9] + [0] * 31), "first_class_banned"))
+    source.graph.node.append(onnx.helper.make_node("Add", [output.name, "first_class_banned"], ["filled"]))
+    output.name = "filled"
+    with pytest.raises(trtfuse.Unsupported, match="ReduceMean node"):
+        trtfuse.optimize(with_half_output(source), varlen=varlen, verify=False)
