@@ -11,9 +11,9 @@ from onnx import helper
 
 from trtfuse.light_model import LightModel
 from trtfuse.passes.convert import all_nodes, captured, from_proto
+from trtfuse.passes.widen import HALF_TYPES
 from trtfuse.plugins.errors import Error, Unsupported, one_line
 from trtfuse.plugins.op import DOMAIN, OPSET
-from trtfuse.rounding import HALF
 
 
 def import_graph(model: LightModel) -> gs.Graph:
@@ -39,7 +39,7 @@ def _to_dialect(light: onnx.ModelProto) -> onnx.ModelProto:
 
 def _require_matching_types(model: onnx.ModelProto) -> None:
     """The probes would notice a clash too, but they see half precision as fp32."""
-    if not any(info.type.tensor_type.elem_type in HALF for info in model.graph.input):  # the weights are among them
+    if not any(info.type.tensor_type.elem_type in HALF_TYPES for info in model.graph.input):  # these include weights
         return
     graph = onnx.GraphProto(node=model.graph.node, input=model.graph.input, initializer=model.graph.initializer)
     try:

@@ -12,8 +12,9 @@ from onnx import helper
 from trtfuse.dialect import name_nodes, sort_nodes
 from trtfuse.light_model import LightModel
 from trtfuse.passes.evaluate import evaluator
+from trtfuse.passes.widen import HALF_TYPES
 from trtfuse.plugins.errors import Error, one_line
-from trtfuse.rounding import HALF, can_emulate, in_fp32, widened
+from trtfuse.rounding import can_emulate, in_fp32, widened
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -76,7 +77,7 @@ class GraphRunner:
         except Exception as error:
             raise RunFailed(one_line(error)) from None
         for name, code in self._types.items():
-            if code in HALF:
+            if code in HALF_TYPES:
                 results[name] = results[name].astype(helper.tensor_dtype_to_np_dtype(code))
         return results
 

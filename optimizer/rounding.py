@@ -9,8 +9,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from trtfuse.passes.convert import subgraphs
-
-HALF = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+from trtfuse.passes.widen import HALF_TYPES
 
 
 def widened(value: np.ndarray) -> np.ndarray:
@@ -26,7 +25,7 @@ def can_emulate(model: onnx.ModelProto) -> bool:
 def _uses_half(graph: onnx.GraphProto) -> bool:
     declared = [info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)]
     casts = [attribute.i for node in graph.node for attribute in node.attribute if attribute.name == "to"]
-    return any(code in HALF for code in (*declared, *casts, *(tensor.data_type for tensor in graph.initializer)))
+    return any(code in HALF_TYPES for code in (*declared, *casts, *(tensor.data_type for tensor in graph.initializer)))
 
 
 def in_fp32(model: onnx.ModelProto, rounds: bool) -> onnx.ModelProto:
@@ -35,21 +34,21 @@ def in_fp32(model: onnx.ModelProto, rounds: bool) -> onnx.ModelProto:
     types = {info.name: info.type.tensor_type.elem_type for info in (*graph.value_info, *graph.output) if rounds}
     del graph.value_info[:]
     for info in (*graph.input, *graph.output):
-        if info.type.tensor_type.elem_type in HALF:
+        if info.type.tensor_type.elem_type in HALF_TYPES:
             info.type.tensor_type.elem_type = TensorProto.FLOAT
     attributes = [attribute for node in graph.node for attribute in node.attribute]
     for tensor in (*graph.initializer, *(attribute.t for attribute in attributes)):
-        if tensor.data_type in HALF:
+        if tensor.data_type in HALF_TYPES:
             tensor.CopyFrom(numpy_helper.from_array(widened(numpy_helper.to_array(tensor)), tensor.name))
     for attribute in attributes:
-        if attribute.name in ("to", "dtype") and attribute.i in HALF:
+        if attribute.name in ("to", "dtype") and attribute.i in HALF_TYPES:
             attribute.i = TensorProto.FLOAT
     rounded = onnx.GraphProto()
     for node in graph.node:
         rounded.node.append(node)
         outputs = rounded.node[-1].output
         for index, name in enumerate(node.output):
-            if types.get(name) in HALF:
+            if types.get(name) in HALF_TYPES:
                 outputs[index] = f"{name}/exact"
                 rounded.node.append(helper.make_node("Cast", [f"{name}/exact"], [f"{name}/half"], to=types[name]))
                 rounded.node.append(helper.make_node("Cast", [f"{name}/half"], [name], to=TensorProto.FLOAT))

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
-from onnx import TensorProto
 
 from trtfuse.passes.declined import Declined
 from trtfuse.passes.flow import producer
@@ -15,6 +14,7 @@ from trtfuse.passes.probing import probe_at
 from trtfuse.passes.signature import BATCH, SEQ, Padding
 from trtfuse.passes.sizes import axis_sizes
 from trtfuse.passes.tokens import Tokens, tokens_of
+from trtfuse.passes.widen import HALF_TYPES
 
 _TOLERANCE = 1e-4
 
@@ -93,7 +93,7 @@ def _unrounded(probe: Probe, targets: Sequence[gs.Tensor], read: Read = read_as_
     ahead_of_cast = {}
     for index, tensor in enumerate(targets):
         cast = producer(tensor, "Cast")
-        if cast is not None and cast.attrs["to"] in (TensorProto.FLOAT16, TensorProto.BFLOAT16):
+        if cast is not None and cast.attrs["to"] in HALF_TYPES:
             ahead_of_cast[index] = cast.inputs[0]
     values = probe.evaluate([*targets, *ahead_of_cast.values()], read=read)
     for index, exact in zip(ahead_of_cast, values[len(targets) :]):

@@ -10,6 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 from trtfuse.passes.convert import CAPTURES
 from trtfuse.passes.graph import Graph
 
+HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _HALF = {"float16": "fp16", "bfloat16": "bf16"}
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
@@ -40,7 +41,7 @@ def widen(graph: Graph, output_types: Sequence[np.dtype | None]) -> None:
             graph.replace(tensor, gs.Constant(tensor.name, tensor.values.astype(np.float32)))
     for node in nodes:
         for name, value in node.attrs.items():
-            if name in _TYPE_ATTRIBUTES and value in (TensorProto.FLOAT16, TensorProto.BFLOAT16):
+            if name in _TYPE_ATTRIBUTES and value in HALF_TYPES:
                 node.attrs[name] = TensorProto.FLOAT
             elif isinstance(value, TensorProto) and (array := numpy_helper.to_array(value)).dtype.name in _HALF:
                 node.attrs[name] = numpy_helper.from_array(array.astype(np.float32))
