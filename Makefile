@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 SERVER ?= build/server
 BIN := $(VENV)/bin
-# The source under its package name, for mypy and for machines where nothing can be installed.
+# The source under its package name, as links. Editors, mypy and import-linter cannot follow the `package-dir` mapping
+# in pyproject.toml, so they read this. So does a machine where nothing can be installed.
 TREE := build/tree
 FROM_TREE := PYTHONPATH=$(TREE):$$(echo build/wheels/*.whl | tr ' ' :)
 
@@ -10,13 +11,14 @@ export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: test lint serve-test gpu tune gpu-wheels tree
 
-test: $(VENV)/installed
+test: $(VENV)/installed tree
 	$(BIN)/pytest -n auto
 
 lint: $(VENV)/installed tree
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	cd $(TREE) && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml -p trtfuse
+	$(BIN)/lint-imports --no-cache
 
 serve-test: $(VENV)/installed $(SERVER)/installed
 	$(BIN)/python -m tests.serve_check $(SERVER)
@@ -39,6 +41,7 @@ tree:
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	echo "$(abspath $(TREE))" > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/trtfuse-tree.pth"
 	touch $@
 
 # The server's Python stub corrupts the tensors of NumPy 2, so it has an environment of its own.

@@ -11,11 +11,11 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import trtfuse
-from trtfuse.graph_runner import GraphRunner
 from trtfuse.models import MODELS, Reference
+from trtfuse.onnx_model.cpu_runner import GraphRunner
+from trtfuse.onnx_model.read import read_model
 from trtfuse.result import light_model
-from trtfuse.runtimes import open_backend
-from trtfuse.source import read_model
+from trtfuse.runtime.backends import open_backend
 
 SENTENCES = [
     "Thanks!",

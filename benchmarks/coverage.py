@@ -18,11 +18,11 @@ from pathlib import Path
 
 import trtfuse
 from benchmarks.peers import onnxruntime_optimizer, onnxscript_optimizer
-from trtfuse.graph_runner import GraphRunner
+from trtfuse.compiler.pipeline import Pipeline
+from trtfuse.onnx_model.cpu_runner import GraphRunner
+from trtfuse.onnx_model.read import read_model
 from trtfuse.options import Options
-from trtfuse.pipeline import Pipeline
-from trtfuse.source import read_model
-from trtfuse.verification import Subject, load_reference, verify_result
+from trtfuse.verification.compare import Subject, load_reference, verify_result
 
 Optimizer = Callable[[str, str], None]
 _MODEL_TYPES = ("bert", "bert_tf", "bert_keras", "gpt2", "t5", "vit")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from trtfuse.light_model import LightModel
+from trtfuse.onnx_model.light_model import LightModel
 
 Weights = Callable[[str, tuple[int, ...]], np.ndarray]  # by the name and shape that `transformers` gives it
 

@@ -9,7 +9,7 @@ import onnxruntime
 import trtfuse
 from benchmarks.peers import onnxruntime_optimizer
 from trtfuse.models import MODELS
-from trtfuse.source import locate
+from trtfuse.onnx_model.read import locate
 from trtfuse.timing import interleaved
 
 BATCH, SEQ, RUNS = 16, 128, 40

@@ -5,10 +5,11 @@ import shutil
 import sys
 from pathlib import Path
 
+from trtfuse.errors import Error, one_line
 from trtfuse.files import replacing
-from trtfuse.models import MODELS, Reference
-from trtfuse.plugins.errors import Error, one_line
-from trtfuse.source import locate, read_model
+from trtfuse.onnx_model.read import locate, read_model
+
+from . import MODELS, Reference
 
 
 def fetch(model: Reference, path: Path) -> None:
@@ -19,7 +20,7 @@ def fetch(model: Reference, path: Path) -> None:
     try:
         import transformers
 
-        from trtfuse.models.export import export
+        from .export import export
     except ImportError as error:
         raise Error(f"exporting needs {error.name}; install trtfuse's `export` extra") from None
     try:

@@ -6,15 +6,16 @@ The names in `__all__` are the public interface. Every module below this package
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from trtfuse.plugins.errors import BuildFailed, CheckFailed, Error, Unsupported
+from .errors import BuildFailed, CheckFailed, Error, Unsupported
 
 if TYPE_CHECKING:
-    from trtfuse.api import build, optimize, verify
-    from trtfuse.counts import check
     from trtfuse.plugins.register import register_plugins
-    from trtfuse.report import Report
-    from trtfuse.result import Result
-    from trtfuse.session import Session, load
+
+    from .api import build, optimize, verify
+    from .counts import check
+    from .formats.report import Report
+    from .result import Result
+    from .runtime.session import Session, load
 
 __all__ = [
     "BuildFailed",
@@ -35,8 +36,8 @@ __all__ = [
 # Imported on first use, so that `trtfuse --help` and the child processes start at once.
 _HOMES = {
     **dict.fromkeys(("build", "optimize", "verify"), "api"),
-    **dict.fromkeys(("Session", "load"), "session"),
-    "Report": "report",
+    **dict.fromkeys(("Session", "load"), "runtime.session"),
+    "Report": "formats.report",
     "Result": "result",
     "check": "counts",
     "register_plugins": "plugins.register",

@@ -1,5 +1,5 @@
 """`python -m trtfuse`"""
 
-from trtfuse.cli import main
+from .cli import main
 
 main()

@@ -4,24 +4,26 @@ import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from trtfuse.builder import Progress, parse_bytes, silent
-from trtfuse.building import BuildSettings, write_engine
-from trtfuse.engine_trials import EngineTrials
-from trtfuse.files import PathLike
-from trtfuse.options import Options, UserPass
-from trtfuse.passes.declined import Declined
-from trtfuse.passes.unpad import obstacle, packing_of
-from trtfuse.pipeline import Pipeline
-from trtfuse.plugins.errors import CheckFailed
-from trtfuse.profiles import Ranges, Sizes
-from trtfuse.report import Verification
-from trtfuse.result import Result, run_pipeline
-from trtfuse.runtimes import open_backend
-from trtfuse.source import Model, read_model
-from trtfuse.toolchain import find_toolchain, parse_gpus
-from trtfuse.verification import Subject, engine_subject, load_reference, verify_result
+from trtfuse.passes.ir.declined import Declined
+from trtfuse.passes.varlen.remove_padding import obstacle, packing_of
 
-Shapes = str | Mapping[str, Sequence[int]] | None  # trtexec's "input_ids:1x8,attention_mask:1x8"
+from .building.write import BuildSettings, write_engine
+from .compiler.pipeline import Pipeline
+from .engine.builder import parse_bytes
+from .engine.toolchain import find_toolchain, parse_gpus
+from .errors import CheckFailed
+from .files import PathLike
+from .formats.profiles import ProfileSpec, Ranges
+from .formats.report import Verification
+from .onnx_model.read import Model, read_model
+from .optimizing import run_pipeline
+from .options import Options, Progress, UserPass, silent
+from .result import Result
+from .runtime.backends import open_backend
+from .verification.compare import Subject, engine_subject, load_reference, verify_result
+from .verification.engine_trials import EngineTrials
+
+TrtexecShapes = str | Mapping[str, Sequence[int]] | None  # trtexec's "input_ids:1x8,attention_mask:1x8"
 
 
 def optimize(
@@ -42,7 +44,7 @@ def optimize(
     progress: Progress = silent,
 ) -> Result:
     """Fuse a model and hold the result to it. `model` is never changed; `docs/usage.md` has the options."""
-    sizes = Sizes(None, seq, None, varlen)
+    sizes = ProfileSpec(None, seq, None, varlen)
     options = Options(precision, varlen, target, sizes.longest, jit, samples, keep_fp32, skip, before, after, dump)
     return run_pipeline(Pipeline(read_model(model), options), sizes, verify, progress)
 
@@ -57,9 +59,9 @@ def build(
     batch: Ranges = None,
     seq: Ranges = None,
     tokens: Ranges = None,
-    min_shapes: Shapes = None,
-    opt_shapes: Shapes = None,
-    max_shapes: Shapes = None,
+    min_shapes: TrtexecShapes = None,
+    opt_shapes: TrtexecShapes = None,
+    max_shapes: TrtexecShapes = None,
     gpus: Sequence[str | int] = (),
     workspace: str | int | None = None,
     timing_cache: PathLike | None = None,
@@ -78,7 +80,7 @@ def build(
     With a GPU, the engine is run beside the source before it is written. `target` is "plugin", "native", "fastest",
     or None for the first of plugin and native that builds and verifies.
     """
-    sizes = Sizes(batch, seq, tokens, varlen, (min_shapes, opt_shapes, max_shapes))
+    sizes = ProfileSpec(batch, seq, tokens, varlen, (min_shapes, opt_shapes, max_shapes))
     graph_target = "native" if target == "native" else "plugin"
     options = Options(
         precision, varlen, graph_target, sizes.longest, jit, samples, keep_fp32, skip, before, after, dump

@@ -5,19 +5,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trtfuse.api import optimize
-from trtfuse.builder import Progress
-from trtfuse.candidates import Candidates
-from trtfuse.choosing import analyse, build_all, sessions_of
-from trtfuse.files import PathLike
-from trtfuse.light_model import LightModel
-from trtfuse.options import Options
-from trtfuse.plugins.gpu import gpu_arch
-from trtfuse.profiles import DEFAULT_BATCH, Ranges, Sizes, default_seq
-from trtfuse.race import Traffic, race
-from trtfuse.result import light_model
-from trtfuse.session import Session, load
-from trtfuse.toolchain import toolchain_that_runs
+from trtfuse.plugins.launch.gpu import gpu_arch
+
+from .api import optimize
+from .building.candidates import Candidates
+from .building.choosing import analyse, build_all, sessions_of
+from .building.race import Traffic, race
+from .engine.toolchain import toolchain_that_runs
+from .files import PathLike
+from .formats.profiles import DEFAULT_BATCH, ProfileSpec, Ranges, default_seq
+from .onnx_model.light_model import LightModel
+from .options import Options, Progress
+from .result import light_model
+from .runtime.session import Session, load
 
 
 def compare_speed(
@@ -30,7 +30,7 @@ def compare_speed(
     runs: int,
     progress: Progress,
 ) -> dict[str, Any]:
-    sizes = Sizes(batch, seq, None, varlen)
+    sizes = ProfileSpec(batch, seq, None, varlen)
     pipeline = analyse(source, Options(longest=sizes.longest))
     sizes.check(signature := pipeline.graph.signature)
     count = next(iter(sizes.ranges["batch"]), DEFAULT_BATCH).usual

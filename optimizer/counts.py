@@ -6,15 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtfuse.api import optimize
-from trtfuse.files import PathLike, json_bytes, require_writable, write_bytes
-from trtfuse.options import UserPass
-from trtfuse.passes.declined import Missed
-from trtfuse.plugins.catalog import FAMILIES
-from trtfuse.plugins.errors import CheckFailed, Error
-from trtfuse.report import Report
-from trtfuse.source import Model, read_model
-from trtfuse.text_files import parse_json, read_text
+from trtfuse.passes.ir.declined import Missed
+from trtfuse.plugins.ops.catalog import FAMILIES
+
+from .api import optimize
+from .errors import CheckFailed, Error
+from .files import PathLike, json_bytes, require_writable, write_bytes
+from .formats.report import Report
+from .onnx_model.read import Model, read_model
+from .options import UserPass
+from .text_files import parse_json, read_text
 
 
 @dataclass(frozen=True)

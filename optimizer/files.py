@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trtfuse.plugins.errors import Error
+from .errors import Error
 
 PathLike = str | os.PathLike[str]
 

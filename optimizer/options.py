@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from trtfuse.files import PathLike
-from trtfuse.plugins.errors import Error
+from .errors import Error
+from .files import PathLike
 
 Precision = Literal["fp32", "fp16", "bf16"]
 Varlen = Literal["off", "inside", "packed"]
@@ -49,3 +49,10 @@ class Options:
         require_choice("target", self.target, Target)
         if self.jit and self.target != "plugin":
             raise Error("jit chooses the form of the plugins, so it needs the plugin target")
+
+
+Progress = Callable[[str, int, int], None]  # what is being done, steps done, steps in all (0 if unknown)
+
+
+def silent(what: str, done: int, total: int) -> None:
+    """The Progress that shows nothing."""

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from trtfuse.files import PathLike
-from trtfuse.plugins.errors import Error
+from .errors import Error
+from .files import PathLike
 
 
 def read_text(path: PathLike) -> str:

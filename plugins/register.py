@@ -12,11 +12,12 @@ import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from trtfuse.plugins.catalog import OPS
-from trtfuse.plugins.driver import current_device, launch_op
-from trtfuse.plugins.errors import Error, Unsupported, one_line
-from trtfuse.plugins.gpu import require_gpu
-from trtfuse.plugins.op import DOMAIN, Operand, PluginOp
+from trtfuse.errors import Error, Unsupported, one_line
+
+from .launch.driver import current_device, launch_op
+from .launch.gpu import require_gpu
+from .ops.base import DOMAIN, Operand, PluginOp
+from .ops.catalog import OPS
 
 _DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "INT32": "int32", "INT64": "int64"}
 _registered: set[str] = set()  # TensorRT refuses a second registration
@@ -56,7 +57,7 @@ def _register(trtp: Any, op: PluginOp) -> None:
         return tuple(trtp.from_shape_expr(result.shape, result.dtype) for result in results)
 
     def ahead_of_time(*arguments: Any) -> tuple[str, str, Any, Any]:
-        from trtfuse.plugins.compile import compile_kernel
+        from .launch.ptx import compile_kernel
 
         inputs, attrs = [*map(_symbolic, arguments[:count])], dict(zip(op.attributes, arguments[count:]))
         arch = require_gpu(0).arch  # the builder's

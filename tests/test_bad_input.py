@@ -11,7 +11,7 @@ from onnx import helper
 
 from tests.compare import graph
 from tests.encoders import encoder
-from trtfuse import limits
+from trtfuse.onnx_model import validate as limits
 
 WHOLE = encoder().SerializeToString()
 UNARY = "(float[b, 4] x) => (float[b, 4] y)"

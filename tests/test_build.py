@@ -15,10 +15,10 @@ import trtfuse
 from tests import encoders
 from tests.compare import graph, ops
 from tests.encoders import encoder
-from trtfuse import builder, builder_process
+from trtfuse.compiler.pipeline import Pipeline
+from trtfuse.engine import builder, builder_process
+from trtfuse.onnx_model.read import read_model
 from trtfuse.options import Options
-from trtfuse.pipeline import Pipeline
-from trtfuse.source import read_model
 
 trt = pytest.importorskip("tensorrt_rtx")
 ONE_GPU = "--gpu", "sm_89"  # which also chooses TensorRT-RTX where there is full TensorRT
@@ -81,7 +81,7 @@ def test_fp32_is_not_tf32(tmp_path):
             configs.append(config)
 
     onnx.save(graph("(float[4] x) => (float[4] y) { y = Relu(x) }"), tmp_path / "model.onnx")
-    job = {"flavour": "tensorrt_rtx", "profiles": [], "gpus": [89], "workspace": None, "plugins": []}
+    job = {"distribution": "tensorrt_rtx", "profiles": [], "gpus": [89], "workspace": None, "plugins": []}
     builder_process.build(SimpleNamespace(**vars(trt) | {"Builder": Builder}), tmp_path, tmp_path / "e", job, print)
     assert trt.Builder(trt.Logger()).create_builder_config().get_flag(trt.BuilderFlag.TF32)
     assert [config.get_flag(trt.BuilderFlag.TF32) for config in configs] == [False]
@@ -126,8 +126,8 @@ def test_a_builder_that_dies_leaves_the_earlier_engine(cli, source, tmp_path, mo
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_build_leaves_no_file_and_no_child(source, tmp_path, number):
     child = dying("open('p', 'w').write(str(os.getpid())); os.rename('p', 'pid'); time.sleep(600)")
-    code = "import signal, trtfuse.builder, trtfuse.cli; signal.signal(2, signal.default_int_handler)"
-    code += f"; trtfuse.builder.CHILD = {child!r}; trtfuse.cli.main()"
+    code = "import signal, trtfuse.engine.builder, trtfuse.cli; signal.signal(2, signal.default_int_handler)"
+    code += f"; trtfuse.engine.builder.CHILD = {child!r}; trtfuse.cli.main()"
     command, env = [sys.executable, "-c", code, "build", source, "-o", "e"], os.environ | {"TMPDIR": str(tmp_path)}
     with subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.PIPE) as parent:
         while not (tmp_path / "pid").exists() and parent.poll() is None:

@@ -9,9 +9,9 @@ import pytest
 import trtfuse
 from tests.compare import assert_close, ops, run
 from tests.encoders import encoder, feed
-from trtfuse import engine_trials
-from trtfuse.candidates import NATIVE, PACKED_ATTENTION, PLAIN, PLUGIN
-from trtfuse.plugins.worker import Worker
+from trtfuse.building.candidates import NATIVE, PACKED_ATTENTION, PLAIN, PLUGIN
+from trtfuse.plugins.launch.worker import Worker
+from trtfuse.verification import engine_trials
 
 NEW = "11.2.1"
 
@@ -91,7 +91,7 @@ def test_an_engine_that_the_machine_cannot_load_is_not_called_verified(machine, 
 
 
 @pytest.mark.parametrize(
-    ("arch", "full", "hidden", "flavour", "gpus", "words"),
+    ("arch", "full", "hidden", "distribution", "gpus", "words"),
     [
         (89, "10.8.0", None, "tensorrt_rtx", [80, 86, 89, 120, 121], "TensorRT 10.8.0 is too old"),
         (90, "11.0.0", None, "tensorrt", [90], "NumPy below 2.4"),
@@ -101,13 +101,13 @@ def test_an_engine_that_the_machine_cannot_load_is_not_called_verified(machine, 
         (90, None, None, "tensorrt_rtx", [80, 86, 89, 120, 121], "install full TensorRT"),
     ],
 )
-def test_what_the_machine_lacks(machine, source, tmp_path, monkeypatch, arch, full, hidden, flavour, gpus, words):
+def test_what_the_machine_lacks(machine, source, tmp_path, monkeypatch, arch, full, hidden, distribution, gpus, words):
     machine.has(arch, full=full)
     monkeypatch.setattr("numpy.__version__", "2.4.0")
     if hidden:
         monkeypatch.setitem(sys.modules, hidden, None)
     report = trtfuse.build(source, tmp_path / "e", verify=False).report
-    assert (report.target, machine.plan.job.flavour, machine.plan.job.gpus) == ("native", flavour, gpus)
+    assert (report.target, machine.plan.job.distribution, machine.plan.job.gpus) == ("native", distribution, gpus)
     assert words in report.notes[0] if words else not report.notes
     with pytest.raises(trtfuse.Error, match="plugins need"):
         trtfuse.build(source, tmp_path / "e", target="plugin")

@@ -13,10 +13,10 @@ pytest.importorskip("triton")
 import trtfuse
 from benchmarks.gpu.cases import attention_case, norm_case
 from benchmarks.gpu.ptxas import resources
-from trtfuse.plugins import attention, skip_norm, tiles
-from trtfuse.plugins.attention import FusedAttention
-from trtfuse.plugins.compile import compile_kernel
-from trtfuse.plugins.embed_norm import EmbedNorm
+from trtfuse.plugins.launch.ptx import compile_kernel
+from trtfuse.plugins.ops import attention, skip_norm, tiles
+from trtfuse.plugins.ops.attention import FusedAttention
+from trtfuse.plugins.ops.embed_norm import EmbedNorm
 
 ARCHS = [80, 89, 90, 100, 120]
 PACKED = FusedAttention("Packed")

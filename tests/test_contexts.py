@@ -6,7 +6,7 @@ import pytest
 import trtfuse
 from benchmarks.encoder import Config, encoder
 from tests.test_session import INPUTS, SOURCE
-from trtfuse.runtimes import rtx_cache
+from trtfuse.runtime.backends import rtx_cache
 
 CALLS = 2000
 

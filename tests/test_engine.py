@@ -11,16 +11,17 @@ import trtfuse
 from tests.compare import assert_close, packed, run
 from tests.encoders import encoder, feed
 from tests.test_session import INPUTS, PACKED, REAL, SOURCE, WANT
-from trtfuse.runtimes import engine_contexts
-from trtfuse.toolchain import FULL, RTX, toolchain_that_runs
+from trtfuse.engine.toolchain import toolchain_that_runs
+from trtfuse.formats.distributions import FULL, RTX
+from trtfuse.runtime.backends import trt_contexts as engine_contexts
 
 
 @pytest.fixture
 def opened(machine, tmp_path):
     """Gives a session and its engine's plan."""
 
-    def make(varlen="packed", source=SOURCE, flavour=FULL, device=None, **sizes):
-        machine.has(89, 89, full="11.2.1" if flavour == FULL else None)
+    def make(varlen="packed", source=SOURCE, distribution=FULL, device=None, **sizes):
+        machine.has(89, 89, full="11.2.1" if distribution == FULL else None)
         trtfuse.build(source, tmp_path / "e", "fp32", varlen, verify=False, **sizes)
         sessions.append(trtfuse.load(tmp_path / "e", device=device))
         return sessions[-1], machine.plan
@@ -38,9 +39,11 @@ def assert_right(session, lengths, seq=None):
     assert_close(got["pooled"], want["pooled"])
 
 
-@pytest.mark.parametrize(("varlen", "flavour"), [("off", FULL), ("inside", FULL), ("packed", FULL), ("packed", RTX)])
-def test_drawn_batches_are_split_rounded_and_put_back(opened, varlen, flavour):
-    session, engine = opened(varlen, flavour=flavour, batch="2:4:6", seq="3:8:40")
+@pytest.mark.parametrize(
+    ("varlen", "distribution"), [("off", FULL), ("inside", FULL), ("packed", FULL), ("packed", RTX)]
+)
+def test_drawn_batches_are_split_rounded_and_put_back(opened, varlen, distribution):
+    session, engine = opened(varlen, distribution=distribution, batch="2:4:6", seq="3:8:40")
     rng = np.random.default_rng(0)
     for _ in range(15):
         assert_right(session, rng.integers(1, rng.integers(2, 41), rng.integers(1, 15)).tolist())
@@ -97,9 +100,9 @@ def test_an_engine_that_cannot_be_captured_still_runs(opened, machine):
     assert (machine.driver.calls["cuStreamBeginCapture"], machine.driver.calls["cuGraphLaunch"]) == (1, 0)
 
 
-@pytest.mark.parametrize("flavour", [FULL, RTX])
-def test_all_happens_on_the_gpu_that_was_asked_for(opened, machine, flavour):
-    session, engine = opened(flavour=flavour, device=1)
+@pytest.mark.parametrize("distribution", [FULL, RTX])
+def test_all_happens_on_the_gpu_that_was_asked_for(opened, machine, distribution):
+    session, engine = opened(distribution=distribution, device=1)
     pooled = machine.array(WANT["pooled"] * 0, device=1)
     session.run({name: machine.array(value, device=1) for name, value in PACKED.items()}, out={"pooled": pooled})
     assert_close(pooled.host, WANT["pooled"])
@@ -148,10 +151,10 @@ def test_a_shape_outside_every_profile(opened):
         session.run({"ids": [[1] * 17]})
 
 
-@pytest.mark.parametrize(("flavour", "copies"), [(FULL, 0), (RTX, 1)])
-def test_gpu_arrays_are_waited_for_and_computed_into(opened, machine, flavour, copies):
+@pytest.mark.parametrize(("distribution", "copies"), [(FULL, 0), (RTX, 1)])
+def test_gpu_arrays_are_waited_for_and_computed_into(opened, machine, distribution, copies):
     """The stand-in's arrays are stale, and overwrite a result later, unless their producer is told to synchronize."""
-    session, _ = opened(flavour=flavour)
+    session, _ = opened(distribution=distribution)
     for _ in range(5):
         inputs = {name: machine.array(value) for name, value in PACKED.items()}
         total = machine.array(np.zeros((16, 32), "f"))

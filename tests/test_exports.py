@@ -73,7 +73,7 @@ def test_a_decoder_with_cross_attention(dynamo, tmp_path):
 @pytest.mark.hub
 def test_minilm_on_real_sentences():
     from benchmarks.accuracy import measure
-    from trtfuse.source import locate
+    from trtfuse.onnx_model.read import locate
 
     model = MODELS["minilm"]
     path = locate(model.repository)

@@ -14,7 +14,7 @@ import trtfuse
 from tests.compare import assert_same_encoder
 from tests.encoders import encoder
 from tests.test_cli import COUNTS
-from trtfuse import data_files, light_model
+from trtfuse.onnx_model import data_files, light_model
 
 
 def unsorted(graph):

@@ -20,13 +20,13 @@ from benchmarks.gpu.large_tiles import LARGE, large_launch
 from benchmarks.gpu.race import OURS, race, speedup
 from tests.compare import assert_close, graph, run
 from tests.encoders import draw, encoder, feed
-from trtfuse.metadata import read_metadata
-from trtfuse.plugins.attention import FusedAttention
-from trtfuse.plugins.driver import launch_op, use_device
-from trtfuse.plugins.tiles import Key, Tile
+from trtfuse.formats.metadata import read_metadata
+from trtfuse.plugins.launch.driver import launch_op, use_device
+from trtfuse.plugins.ops.attention import FusedAttention
+from trtfuse.plugins.ops.tiles import Key, Tile
 from trtfuse.result import light_model
-from trtfuse.runtimes import torch_graph
-from trtfuse.runtimes.torch_graph import TorchKernels
+from trtfuse.runtime.backends import kernels_torch as torch_graph
+from trtfuse.runtime.backends.kernels_torch import TorchKernels
 
 
 def test_the_whole_run_at_toy_sizes(tmp_path):
@@ -80,7 +80,7 @@ def test_a_pool_whose_graphs_are_all_gone_is_not_used_again(monkeypatch):
     model = light_model(trtfuse.optimize(graph("(float[b, 4] x) => (float[b, 4] y) { y = Relu(x) }"), verify=False))
     backend, pools = TorchKernels(model, read_metadata(model.proto), "cpu"), []
     backend.device, backend._capture_stream = 0, None
-    monkeypatch.setattr(torch_graph, "MAX_PLANS", 2)
+    monkeypatch.setattr(torch_graph, "MAX_SHAPES", 2)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=int))
     monkeypatch.setattr(torch.cuda, "graph", lambda _, pool, *rest, **more: contextlib.nullcontext(pools.append(pool)))

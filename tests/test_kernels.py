@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu.cases import attention_case, faults, norm_case
-from trtfuse.plugins import attention, skip_norm
-from trtfuse.plugins.attention import FusedAttention
-from trtfuse.plugins.embed_norm import EmbedNorm
-from trtfuse.plugins.interpreter import interpret
-from trtfuse.plugins.skip_norm import SkipNorm
+from trtfuse.plugins.launch.interpreter import interpret
+from trtfuse.plugins.ops import attention, skip_norm
+from trtfuse.plugins.ops.attention import FusedAttention
+from trtfuse.plugins.ops.embed_norm import EmbedNorm
+from trtfuse.plugins.ops.skip_norm import SkipNorm
 
 pytest.importorskip("triton")
 PACKED, MASKED = FusedAttention("Packed"), FusedAttention("Masked")

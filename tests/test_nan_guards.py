@@ -5,8 +5,8 @@ import pytest
 
 import trtfuse
 from tests.compare import graph, run
-from trtfuse.graph_runner import GraphRunner
-from trtfuse.source import read_model
+from trtfuse.onnx_model.cpu_runner import GraphRunner
+from trtfuse.onnx_model.read import read_model
 
 
 def guarded(weights="Softmax<axis = -1>(scores)", tested="p", fill=0.0):

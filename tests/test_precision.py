@@ -10,10 +10,10 @@ from onnx.reference import ReferenceEvaluator
 import trtfuse
 from tests.compare import assert_close, graph, ops, run
 from tests.encoders import encoder, feed
-from trtfuse import ranges
-from trtfuse.graph_runner import GraphRunner
-from trtfuse.source import read_model
-from trtfuse.tolerance import distance
+from trtfuse.compiler import fp16_overflow as ranges
+from trtfuse.onnx_model.cpu_runner import GraphRunner
+from trtfuse.onnx_model.read import read_model
+from trtfuse.verification.tolerance import distance
 
 
 def rounded(model, inputs):
@@ -116,7 +116,7 @@ def test_a_failure_names_the_first_tensor_that_diverges(monkeypatch, varlen):
     source = encoder(layers=2, gain=1e5)
     first = trtfuse.optimize(source, "fp16").report.kept_fp32[0].tensor
     monkeypatch.setattr(ranges, "LIMIT", np.inf)
-    monkeypatch.setattr("trtfuse.passes.precision._Narrowing._fits", lambda self, tensor: True)
+    monkeypatch.setattr("trtfuse.passes.lower.precision._Narrowing._fits", lambda self, tensor: True)
     with (
         np.errstate(over="ignore"),
         pytest.raises(trtfuse.CheckFailed, match=rf"limits: error 0.02.*diverge is '{first}'"),

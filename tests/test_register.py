@@ -13,10 +13,12 @@ import trtfuse
 from benchmarks.gpu.cases import attention_case, norm_case
 from tests import lean
 from tests.encoders import encoder
-from trtfuse.plugins import attention, gpu, register, skip_norm
-from trtfuse.plugins.catalog import OPS
-from trtfuse.plugins.embed_norm import EmbedNorm
-from trtfuse.plugins.op import PluginOp
+from trtfuse.plugins import register
+from trtfuse.plugins.launch import gpu
+from trtfuse.plugins.ops import attention, skip_norm
+from trtfuse.plugins.ops.base import PluginOp
+from trtfuse.plugins.ops.catalog import OPS
+from trtfuse.plugins.ops.embed_norm import EmbedNorm
 
 if not (importlib.util.find_spec("tensorrt_lean") and importlib.util.find_spec("triton")):
     pytest.skip("needs tensorrt-lean and Triton", allow_module_level=True)
@@ -119,7 +121,7 @@ def test_every_plugin_is_in_the_registry_with_its_attributes(in_child):
 
 @each_case
 def test_the_embedded_kernel_is_launched_as_ours_is(in_child, case):
-    from trtfuse.plugins.compile import compile_kernel
+    from trtfuse.plugins.launch.ptx import compile_kernel
 
     attrs = {
         name: float(np.float32(value)) if isinstance(value, float) else value for name, value in case.attrs.items()

@@ -15,7 +15,7 @@ import trtfuse
 from tests.compare import assert_close, run
 from tests.encoders import encoder, feed
 from tests.test_session import INPUTS, SOURCE, WANT
-from trtfuse.metadata import read_metadata
+from trtfuse.formats.metadata import read_metadata
 from trtfuse.serving.batching import answer
 
 FULL = {"gpus": [90], "full": "11.2.1"}

@@ -114,7 +114,7 @@ def test_out_is_written_and_given_back(session, inputs, names, wrap):
 
 
 def test_out_costs_no_copy(session, monkeypatch):
-    monkeypatch.delattr("trtfuse.runtimes.buffers.Buffer.fill")
+    monkeypatch.delattr("trtfuse.runtime.buffers.Buffer.fill")
     out = {"total": np.zeros((16, 32), "f")}
     assert_close(session.run(PACKED, out=out)["total"], WANT["total"][REAL])
 

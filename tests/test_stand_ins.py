@@ -6,9 +6,9 @@ import pytest
 
 import trtfuse
 from tests.test_session import SOURCE
-from trtfuse.plugins.driver import bindings, cuda, use_device
-from trtfuse.tensorrt_log import make_logger
-from trtfuse.toolchain import FULL, RTX
+from trtfuse.formats.distributions import FULL, RTX
+from trtfuse.plugins.launch.driver import bindings, cuda, use_device
+from trtfuse.plugins.tensorrt_log import make_logger
 
 
 def test_wrong_calls_to_the_driver(machine):
@@ -31,11 +31,11 @@ def test_wrong_calls_to_the_driver(machine):
                 cuda(*call)
 
 
-@pytest.mark.parametrize("flavour", [FULL, RTX])
-def test_wrong_calls_to_tensorrt(machine, tmp_path, flavour):
-    machine.has(89, full="11.2.1" if flavour == FULL else None)
+@pytest.mark.parametrize("distribution", [FULL, RTX])
+def test_wrong_calls_to_tensorrt(machine, tmp_path, distribution):
+    machine.has(89, full="11.2.1" if distribution == FULL else None)
     trtfuse.build(SOURCE, tmp_path / "e", "fp32", verify=False)
-    trt = sys.modules[flavour]
+    trt = sys.modules[distribution]
     with use_device(0):
         engine = trt.Runtime(make_logger(trt, print)).deserialize_cuda_engine((tmp_path / "e").read_bytes())
         config = engine.create_runtime_config()
@@ -53,5 +53,5 @@ def test_wrong_calls_to_tensorrt(machine, tmp_path, flavour):
             wrong()
     with pytest.raises(AttributeError):
         context.execute_async_v2([], 1)
-    with pytest.raises(TypeError if flavour == RTX else AttributeError):
+    with pytest.raises(TypeError if distribution == RTX else AttributeError):
         config.cuda_graph_strategy = 1

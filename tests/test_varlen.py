@@ -5,7 +5,7 @@ import pytest
 import trtfuse
 from tests.compare import assert_close, assert_same_encoder, ops, packed, run
 from tests.encoders import encoder, feed
-from trtfuse.passes.evaluate import Operation
+from trtfuse.passes.ir.evaluate import Operation
 
 
 def shapes_of(model, family, inputs):

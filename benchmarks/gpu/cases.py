@@ -9,13 +9,13 @@ import onnx
 import onnx.inliner
 from onnx import helper
 
-from trtfuse.graph_runner import GraphRunner
-from trtfuse.light_model import LightModel
-from trtfuse.plugins.attention import FusedAttention
-from trtfuse.plugins.embed_norm import EmbedNorm
-from trtfuse.plugins.norm import NormOp
-from trtfuse.plugins.op import DOMAIN, OPSET, Operand, PluginOp
-from trtfuse.rounding import widened
+from trtfuse.onnx_model.cpu_runner import GraphRunner
+from trtfuse.onnx_model.half_emulation import widened
+from trtfuse.onnx_model.light_model import LightModel
+from trtfuse.plugins.ops.attention import FusedAttention
+from trtfuse.plugins.ops.base import DOMAIN, OPSET, Operand, PluginOp
+from trtfuse.plugins.ops.embed_norm import EmbedNorm
+from trtfuse.plugins.ops.norm_base import NormOp
 
 _FP32_TOLERANCE = 1e-5  # of the largest value
 

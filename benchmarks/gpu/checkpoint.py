@@ -15,10 +15,10 @@ from onnx import numpy_helper
 import trtfuse
 from benchmarks.accuracy import cosines, tokenized
 from trtfuse.files import write_bytes
-from trtfuse.graph_runner import GraphRunner
 from trtfuse.models import MODELS
-from trtfuse.plugins.gpu import gpu_arch
-from trtfuse.source import locate, read_model
+from trtfuse.onnx_model.cpu_runner import GraphRunner
+from trtfuse.onnx_model.read import locate, read_model
+from trtfuse.plugins.launch.gpu import gpu_arch
 
 CARRIED = Path("build/wheels/minilm.npz")
 MIN_COSINE = 0.9999

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from benchmarks.gpu.cases import Case, attention_case, faults, norm_case
-from trtfuse.plugins.attention import VARIANTS, FusedAttention
-from trtfuse.plugins.embed_norm import EmbedNorm
-from trtfuse.plugins.errors import Error
-from trtfuse.plugins.skip_norm import SkipNorm
-from trtfuse.runtimes.torch_graph import run_plugin
-from trtfuse.runtimes.torch_ops import from_numpy, to_numpy
+from trtfuse.errors import Error
+from trtfuse.plugins.ops.attention import VARIANTS, FusedAttention
+from trtfuse.plugins.ops.embed_norm import EmbedNorm
+from trtfuse.plugins.ops.skip_norm import SkipNorm
+from trtfuse.runtime.backends.kernels_torch import run_plugin
+from trtfuse.runtime.backends.torch_ops import from_numpy, to_numpy
 
 
 def on_device(case: Case, device: str) -> list[torch.Tensor]:

@@ -13,10 +13,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks.gpu.cases import Case, attention_case, norm_case
 from benchmarks.gpu.correctness import on_device
 from benchmarks.gpu.race import OURS, Call, compiled, race, speedup
-from trtfuse.plugins.attention import FusedAttention
-from trtfuse.plugins.embed_norm import EmbedNorm
-from trtfuse.plugins.skip_norm import SkipNorm
-from trtfuse.runtimes.torch_graph import run_plugin
+from trtfuse.plugins.ops.attention import FusedAttention
+from trtfuse.plugins.ops.embed_norm import EmbedNorm
+from trtfuse.plugins.ops.skip_norm import SkipNorm
+from trtfuse.runtime.backends.kernels_torch import run_plugin
 
 TOKENS = 16384
 ATTENTION_TARGETS = {64: 1.2, 256: 1.0, 512: 1.0}  # by mean length, against the fastest peer

@@ -15,12 +15,12 @@ from benchmarks.gpu.cases import Case, attention_case, faults
 from benchmarks.gpu.correctness import on_device
 from benchmarks.gpu.kernels import ATTENTION_TARGETS, TOKENS, lengths_around
 from benchmarks.gpu.race import OURS, Call, race, speedup
-from trtfuse.plugins.attention import FusedAttention
-from trtfuse.plugins.gpu import gpu_arch
-from trtfuse.plugins.op import Launch
-from trtfuse.plugins.tiles import Tile
-from trtfuse.runtimes.torch_graph import run_plugin
-from trtfuse.runtimes.torch_ops import to_numpy
+from trtfuse.plugins.launch.gpu import gpu_arch
+from trtfuse.plugins.ops.attention import FusedAttention
+from trtfuse.plugins.ops.base import Launch
+from trtfuse.plugins.ops.tiles import Tile
+from trtfuse.runtime.backends.kernels_torch import run_plugin
+from trtfuse.runtime.backends.torch_ops import to_numpy
 
 # On sm_90 they take 56 to 112 KiB at head size 64, and twice that at 128.
 LARGE = [Tile(*sizes, 255) for sizes in ((64, 64, 4, 3), (64, 128, 4, 2), (128, 64, 8, 3), (128, 128, 8, 3))]

@@ -15,10 +15,10 @@ import torch
 import trtfuse
 from benchmarks.encoder import Config, encoder, random_weights
 from benchmarks.gpu.race import OURS, Call, compiled, race, speedup
-from trtfuse.metadata import read_metadata
+from trtfuse.formats.metadata import read_metadata
 from trtfuse.result import light_model
-from trtfuse.runtimes.torch_graph import TorchKernels
-from trtfuse.session import Session
+from trtfuse.runtime.backends.kernels_torch import TorchKernels
+from trtfuse.runtime.session import Session
 
 MODELS = {"BERT-base": Config(), "MiniLM": Config(6, 384, 12)}
 SHAPES = ((32, 384), (1, 128), (32, 128), (16, 512))
@@ -75,7 +75,7 @@ def _row(
         session, packing = Session(ours), ours.metadata.interface.packing
         for _ in range(3):  # as a user calls it: the third run replays the runtime's own graph
             outputs[OURS] = session.run(feed)["last_hidden_state"][real]
-        return functools.partial(ours.compute_plan, ours.prepare(packing.pack(feed) if packing else feed))
+        return functools.partial(ours.launch_steps, ours.prepare(packing.pack(feed) if packing else feed))
 
     def make_peer() -> Call:
         if time.monotonic() > deadline:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import triton
 
-from trtfuse.plugins.compile import Kernel
+from trtfuse.plugins.launch.ptx import Kernel
 
 
 class Resources(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trtfuse.plugins.errors import one_line
+from trtfuse.errors import one_line
 
 Call = Callable[[], Any]
 OURS = "trtfuse"

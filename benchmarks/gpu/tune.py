@@ -12,13 +12,13 @@ from typing import Any
 
 from benchmarks.gpu.cases import attention_case, faults
 from benchmarks.gpu.ptxas import resources
+from trtfuse.errors import Unsupported
 from trtfuse.files import write_bytes
-from trtfuse.plugins import tiles
-from trtfuse.plugins.attention import VARIANTS, FusedAttention
-from trtfuse.plugins.compile import compile_kernel
-from trtfuse.plugins.errors import Unsupported
-from trtfuse.plugins.gpu import gpu_arch
-from trtfuse.plugins.tiles import Key, Tile
+from trtfuse.plugins.launch.gpu import gpu_arch
+from trtfuse.plugins.launch.ptx import compile_kernel
+from trtfuse.plugins.ops import tiles
+from trtfuse.plugins.ops.attention import VARIANTS, FusedAttention
+from trtfuse.plugins.ops.tiles import Key, Tile
 
 # In the order to prefer them when none is timed. 64 queries fill one warpgroup's product, and waste little on the
 # short sequences that services see.
@@ -54,8 +54,8 @@ def slowness(key: Key, fitting: list[Tile], device: str, toy: bool) -> dict[Tile
     from benchmarks.gpu.correctness import on_device
     from benchmarks.gpu.kernels import TOKENS, lengths_around
     from benchmarks.gpu.race import race
-    from trtfuse.runtimes.torch_graph import run_plugin
-    from trtfuse.runtimes.torch_ops import to_numpy
+    from trtfuse.runtime.backends.kernels_torch import run_plugin
+    from trtfuse.runtime.backends.torch_ops import to_numpy
 
     op, dtype = FusedAttention("Packed", "Relative" if key.biased else ""), "float16" if key.half else "float32"
 

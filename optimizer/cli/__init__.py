@@ -6,9 +6,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from trtfuse.cli.commands import app
-from trtfuse.cli.console import say
-from trtfuse.plugins.errors import Error
+from ..errors import Error
+from .commands import app
+from .console import say
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -6,9 +6,10 @@ from typing import Annotated, Any
 import typer
 
 import trtfuse
-from trtfuse.cli import flags
-from trtfuse.cli.console import progress_bar, say, say_rows
-from trtfuse.files import json_bytes, require_writable, write_bytes
+
+from ..files import json_bytes, require_writable, write_bytes
+from . import flags
+from .console import progress_bar, say, say_rows
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -31,7 +32,7 @@ def options(version: Annotated[bool, typer.Option("--version", callback=_show_ve
 
 def _read(model: str, writes: list[str | None], reads: str | None = None) -> Any:
     """The model, once it is clear that no output would overwrite an input or another output."""
-    from trtfuse.source import read_model
+    from ..onnx_model.read import read_model
 
     source, paths = read_model(model), [path for path in writes if path is not None]
     for index, path in enumerate(paths):
@@ -44,7 +45,7 @@ def _pass_options(samples: str | None, keep_fp32: list[str] | None, no_verify: b
 
 
 def _finish(result: "trtfuse.Result", output: str, report: str | None) -> None:
-    from trtfuse.cli.summary import say_report
+    from .summary import say_report
 
     if report is not None:
         result.report.save(report)
@@ -126,9 +127,9 @@ def check(
     no_verify: flags.NoVerify = False,
 ) -> None:
     """Fail if fewer nodes fuse than a counts file expects."""
-    from trtfuse.cli.actions import report_to_actions
-    from trtfuse.cli.summary import say_comparison
-    from trtfuse.counts import compare
+    from ..counts import compare
+    from .github_actions import report_to_actions
+    from .summary import say_comparison
 
     comparison = compare(_read(model, [report], expect), expect, update, not no_verify)
     if report is not None:
@@ -141,11 +142,11 @@ def check(
 @app.command()
 def explain(model: flags.Model, html: flags.Html = None, skip: flags.Skip = None, report: flags.Report = None) -> None:
     """Show what fused in each layer, what did not, and why."""
-    from trtfuse.cli.page import page
-    from trtfuse.cli.summary import say_layers
-    from trtfuse.layers import layers_of
-    from trtfuse.options import Options
-    from trtfuse.pipeline import Pipeline
+    from ..compiler.explain import layers_of
+    from ..compiler.pipeline import Pipeline
+    from ..options import Options
+    from .html_report import page
+    from .summary import say_layers
 
     pipeline = Pipeline(_read(model, [html, report]), Options(precision="fp32", skip=skip or ()))
     pipeline.fuse()
@@ -166,7 +167,7 @@ def verify(
     samples: flags.Samples = None,
 ) -> None:
     """Run a result beside its source, and compare them."""
-    from trtfuse.cli.summary import verification_rows
+    from .summary import verification_rows
 
     found = trtfuse.verify(source, result, runtime, samples=samples)
     others = " or ".join(
@@ -187,8 +188,8 @@ def bench(
     report: flags.Report = None,
 ) -> None:
     """Time the source and the result side by side, on the best runtime here."""
-    from trtfuse.bench import compare_speed
-    from trtfuse.cli.summary import say_race
+    from ..bench import compare_speed
+    from .summary import say_race
 
     source = _read(model, [report], samples)
     with progress_bar() as progress:
@@ -216,7 +217,7 @@ def deploy(
     no_verify: flags.NoVerify = False,
 ) -> None:
     """Write a model repository for Triton Inference Server."""
-    from trtfuse.serving.repository import default_name, write_repository
+    from ..serving.repository import default_name, write_repository
 
     source, name = _read(model, [report], samples), name or default_name(model)
     settings = _pass_options(samples, keep_fp32, no_verify)

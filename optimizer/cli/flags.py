@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from trtfuse import options
+from .. import options
 
 
 def _option(*names: str, help: str, metavar: str | None = None) -> Any:

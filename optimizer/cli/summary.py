@@ -3,13 +3,14 @@
 from collections import defaultdict
 from typing import Any
 
-from trtfuse.candidates import PLAIN
-from trtfuse.cli.console import say, say_rows
-from trtfuse.counts import Comparison
-from trtfuse.layers import Layer, tally
-from trtfuse.plugins.catalog import FAMILIES
-from trtfuse.report import Report, Verification
-from trtfuse.toolchain import FLAVOURS
+from trtfuse.plugins.ops.catalog import FAMILIES
+
+from ..building.candidates import PLAIN
+from ..compiler.explain import Layer, tally
+from ..counts import Comparison
+from ..formats.distributions import DISTRIBUTIONS
+from ..formats.report import Report, Verification
+from .console import say, say_rows
 
 _SHOWN = 4  # of a list of any length
 
@@ -56,7 +57,7 @@ def _engine(report: Report) -> list[str]:
     if not report.engine:
         return []
     tensorrt, gpus = report.engine["tensorrt"], ", ".join(report.engine["gpus"])
-    lines = [f"the {report.built}, by {FLAVOURS[tensorrt['flavour']]} {tensorrt['version']} for {gpus}"]
+    lines = [f"the {report.built}, by {DISTRIBUTIONS[tensorrt['flavour']]} {tensorrt['version']} for {gpus}"]
     if (size := report.engine["activation_bytes"]) is not None:
         lines.append(f"{size / 1e6:,.1f} MB of GPU memory for activations")
     return lines

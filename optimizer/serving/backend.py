@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as server
 
-from trtfuse.plugins.errors import Error
-from trtfuse.runtimes import open_backend
-from trtfuse.serving.batching import answer
-from trtfuse.session import Session
+from ..errors import Error
+from ..runtime.backends import open_backend
+from ..runtime.session import Session
+from .batching import answer
 
 
 class TritonPythonModel:

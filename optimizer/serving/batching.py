@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trtfuse.graph_runner import Arrays
-from trtfuse.interface import TOKENS, Interface
-from trtfuse.passes.packing import CU_SEQLENS
-from trtfuse.plugins.errors import Error
-from trtfuse.runtimes.requests import Request, read_request
-from trtfuse.serving.config import batches
-from trtfuse.session import Session
+from trtfuse.passes.ir.packing import CU_SEQLENS
+
+from ..errors import Error
+from ..formats.interface import TOKENS, Interface
+from ..onnx_model.cpu_runner import Arrays
+from ..runtime.request import Request, read_request
+from ..runtime.session import Session
+from .config import batches
 
 
 def answer(session: Session, interface: Interface, requests: Sequence[Arrays]) -> list[Arrays | Error]:

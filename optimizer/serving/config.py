@@ -4,9 +4,10 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from trtfuse.interface import TOKENS, Interface, Tensor
-from trtfuse.passes.packing import CU_SEQLENS, MAX_SEQLEN
-from trtfuse.plugins.errors import Unsupported
+from trtfuse.passes.ir.packing import CU_SEQLENS, MAX_SEQLEN
+
+from ..errors import Unsupported
+from ..formats.interface import TOKENS, Interface, TensorSpec
 
 MARK = "# Written by trtfuse deploy, which replaces this file and the folder 1 when it runs again.\n"
 INNER = "{}_internal"
@@ -93,13 +94,13 @@ def _model(
     for tensor in interface.outputs:
         if order := interface.token_outputs.get(tensor.name):
             by_token = ["batch", "seq", *(tensor.shape or ())[1:]]
-            tensor = Tensor(tensor.name, tensor.dtype, [by_token[order.index(axis)] for axis in range(len(order))])
+            tensor = TensorSpec(tensor.name, tensor.dtype, [by_token[order.index(axis)] for axis in range(len(order))])
         outputs.append(_tensor(tensor, bool(max_batch)))
     config = {"name": name, "backend": backend, "max_batch_size": max_batch, "input": inputs, "output": outputs}
     return config | ({"dynamic_batching": {"max_queue_delay_microseconds": _QUEUE_MICROSECONDS}} if max_batch else {})
 
 
-def _tensor(tensor: Tensor, is_batched: bool) -> dict[str, Any]:
+def _tensor(tensor: TensorSpec, is_batched: bool) -> dict[str, Any]:
     if tensor.shape is None:
         raise Unsupported(f"the rank of {tensor.name!r} is unknown, and the server needs it; declare it in the export")
     dims = [size if isinstance(size, int) else -1 for size in tensor.shape[is_batched:]]
@@ -108,7 +109,7 @@ def _tensor(tensor: Tensor, is_batched: bool) -> dict[str, Any]:
     return described if dims else described | {"reshape": {}}  # the server has no tensor without axes
 
 
-def _same(tensors: Sequence[Tensor]) -> list[dict[str, str]]:
+def _same(tensors: Sequence[TensorSpec]) -> list[dict[str, str]]:
     return [{"key": tensor.name, "value": tensor.name} for tensor in tensors]
 
 

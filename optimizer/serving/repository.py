@@ -6,21 +6,23 @@ import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from trtfuse.api import optimize
-from trtfuse.builder import Progress, silent
-from trtfuse.building import BuildSettings, write_engine
-from trtfuse.files import PathLike
-from trtfuse.interface import Interface
-from trtfuse.light_model import LightModel
-from trtfuse.options import Options
-from trtfuse.pipeline import Pipeline
-from trtfuse.plugins.errors import Error, Unsupported
-from trtfuse.plugins.gpu import gpu_arch
-from trtfuse.profiles import DEFAULT_BATCH, Ranges, Sizes
-from trtfuse.report import Report
-from trtfuse.result import Result, run_pipeline
-from trtfuse.serving.config import INNER, MARK, python_config, tensorrt_configs
-from trtfuse.toolchain import FLAVOURS, FULL, advice_for, find_toolchain, parse_gpus, toolchain_that_runs
+from trtfuse.plugins.launch.gpu import gpu_arch
+
+from ..api import optimize
+from ..building.write import BuildSettings, write_engine
+from ..compiler.pipeline import Pipeline
+from ..engine.toolchain import find_toolchain, parse_gpus, toolchain_that_runs
+from ..errors import Error, Unsupported
+from ..files import PathLike
+from ..formats.distributions import DISTRIBUTIONS, FULL, advice_for
+from ..formats.interface import Interface
+from ..formats.profiles import DEFAULT_BATCH, ProfileSpec, Ranges
+from ..formats.report import Report
+from ..onnx_model.light_model import LightModel
+from ..optimizing import run_pipeline
+from ..options import Options, Progress, silent
+from ..result import Result
+from .config import INNER, MARK, python_config, tensorrt_configs
 
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _ENTRY = (
@@ -52,7 +54,7 @@ def write_repository(
     verify: bool = True,
 ) -> tuple[Result, str]:
     """Gives the result and the backend. The model is an engine if one runs here, or `target` or `gpus` ask for it."""
-    root, sizes = Path(repository), Sizes(batch, seq, None, varlen or "off")
+    root, sizes = Path(repository), ProfileSpec(batch, seq, None, varlen or "off")
     backend, settings = _choose_backend(backend, target, gpus, verify)
     if not _NAME.fullmatch(name):
         raise Error(f"name {name!r} must be letters, digits, '_', '.' and '-'")
@@ -98,7 +100,7 @@ def _choose_backend(
 ) -> tuple[str, BuildSettings | None]:
     """And how to build its engine, unless it gets the fused graph."""
     toolchain = find_toolchain(parse_gpus(gpus)) if target or gpus else toolchain_that_runs()
-    is_full = toolchain is not None and toolchain.flavour == FULL
+    is_full = toolchain is not None and toolchain.distribution == FULL
     backend = backend or ("tensorrt" if is_full else "python")
     if backend == "tensorrt" and not is_full:
         raise Unsupported(
@@ -112,10 +114,10 @@ def _choose_backend(
     return backend, BuildSettings(toolchain=toolchain, target=target, verify=verify, races_plugins=suits_plugins)
 
 
-def _from_one(sizes: Sizes) -> Sizes:
+def _from_one(sizes: ProfileSpec) -> ProfileSpec:
     """The server forms batches of any size from 1, and nothing caps their tokens."""
     batch, seq = ([found._replace(least=1) for found in sizes.ranges[axis]] for axis in ("batch", "seq"))
-    return Sizes(batch, seq, None, "off")
+    return ProfileSpec(batch, seq, None, "off")
 
 
 def _within_servers_limit(max_batch: int, report: Report) -> int:
@@ -138,9 +140,9 @@ def _server_notes(backend: str, report: Report) -> list[str]:
         arch = gpu_arch()
         advice = advice_for(arch) if arch else "--gpu writes an engine, and needs no GPU here"
         return [f"the repository holds the fused graph, and no engine; {advice}"]
-    flavour, version = report.engine["tensorrt"]["flavour"], report.engine["tensorrt"]["version"]
-    where = f"trtfuse and {flavour.replace('_', '-')}=={version} in its Python"
-    needs = f"the server needs {FLAVOURS[flavour]} {version} exactly"
+    distribution, version = report.engine["tensorrt"]["flavour"], report.engine["tensorrt"]["version"]
+    where = f"trtfuse and {distribution.replace('_', '-')}=={version} in its Python"
+    needs = f"the server needs {DISTRIBUTIONS[distribution]} {version} exactly"
     if backend == "python":
         return [f"{needs}: install {where}"]
     notes = [f"{needs}; a server image has one fixed release, so run deploy inside that image"]

@@ -3,7 +3,7 @@
 A pointer that a variant lacks is None, and compiles away with the code that reads it.
 """
 
-from trtfuse.plugins.kernels.attention import attention
-from trtfuse.plugins.kernels.norms import embed_norm, skip_norm
+from .attention import attention
+from .norms import embed_norm, skip_norm
 
 KERNELS = {"attention": attention, "embed_norm": embed_norm, "skip_norm": skip_norm}

@@ -7,7 +7,7 @@ queries see whole, take a loop without masks. The others take a second loop, whi
 import triton
 import triton.language as tl
 
-from trtfuse.plugins import attention as spec
+from ..ops import attention as spec
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LOWEST_BIAS = tl.constexpr(spec.LOWEST_BIAS)

@@ -12,10 +12,10 @@ import pytest
 
 from tests.stand_ins import tensorrt
 from tests.stand_ins.driver import Bindings, Driver, GpuArray
-from trtfuse import engine_trials
-from trtfuse.plugins import driver, gpu
-from trtfuse.plugins.errors import BuildFailed
-from trtfuse.toolchain import FULL, RTX
+from trtfuse.errors import BuildFailed
+from trtfuse.formats.distributions import FULL, RTX
+from trtfuse.plugins.launch import driver, gpu
+from trtfuse.verification import engine_trials
 
 
 class Machine:
@@ -31,8 +31,8 @@ class Machine:
         self.clock, self.seconds = 0.0, {}  # a run of each candidate takes this long
         monkeypatch.setattr("cuda.bindings.driver", Bindings(real, self.driver))
         monkeypatch.setattr(gpu, "_find_gpus", lambda: [gpu.Gpu(f"a stand-in sm_{a}", a) for a in self.archs])
-        monkeypatch.setattr("trtfuse.candidates.run_builder", self._build)
-        monkeypatch.setattr("trtfuse.engine_trials.Worker", _InProcess)
+        monkeypatch.setattr("trtfuse.building.candidates.run_builder", self._build)
+        monkeypatch.setattr("trtfuse.verification.engine_trials.Worker", _InProcess)
         monkeypatch.setattr("trtfuse.timing.time", SimpleNamespace(perf_counter=lambda: self.clock))
         _forget_the_driver()
 
@@ -42,7 +42,7 @@ class Machine:
         for name, version in ((FULL, full), (RTX, rtx and self._bindings[RTX].__version__)):
             stand_in = tensorrt.module(name, self._bindings[name], version, self) if version else None
             self._patch.setitem(sys.modules, name, stand_in)
-        self._patch.setattr("trtfuse.toolchain._full_version", lambda: tuple(map(int, full.split("."))))
+        self._patch.setattr("trtfuse.engine.toolchain._full_version", lambda: tuple(map(int, full.split("."))))
         return self
 
     @property
@@ -66,7 +66,7 @@ class Machine:
         content = f"ftrt stand-in {len(self.plans)}".encode()
         path.write_bytes(content)
         self.plans[content] = tensorrt.Plan(path.name, model, job, fault)
-        return {"version": sys.modules[job.flavour].__version__, "activation_bytes": 2_500_000}, timings
+        return {"version": sys.modules[job.distribution].__version__, "activation_bytes": 2_500_000}, timings
 
 
 class _InProcess:

@@ -4,7 +4,7 @@ import re
 
 import onnx
 
-from trtfuse.light_model import LightModel
+from trtfuse.onnx_model.light_model import LightModel
 
 _BROADCAST_MASK = """
     $queries = Shape<start = 2, end = 3>({q})

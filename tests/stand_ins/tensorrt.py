@@ -10,10 +10,10 @@ import numpy as np
 from tests.stand_ins.driver import Fault
 from tests.stand_ins.graphs import runnable
 from tests.stand_ins.signatures import Strict, bind_pybind
-from trtfuse.builder import Job
-from trtfuse.graph_runner import GraphRunner
-from trtfuse.light_model import LightModel
-from trtfuse.metadata import read_metadata
+from trtfuse.engine.builder import Job
+from trtfuse.formats.metadata import read_metadata
+from trtfuse.onnx_model.cpu_runner import GraphRunner
+from trtfuse.onnx_model.light_model import LightModel
 
 
 @dataclass

@@ -1,0 +1,119 @@
+"""Choose among a source's candidate engines: the first that works, or the fastest."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from trtfuse.passes.ir.signature import Signature
+
+from ..compiler.pipeline import Pipeline
+from ..errors import Error
+from ..formats.distributions import FULL
+from ..formats.profiles import DEFAULT_BATCH, ProfileSpec, Range, axis_ranges
+from ..onnx_model.light_model import LightModel
+from ..options import Options
+from ..runtime.backends.trt import Engine
+from ..runtime.session import Session
+from .candidates import FAILURES, PLAIN, PLUGIN, Built, Candidates
+from .race import Traffic, left_out, race
+
+_RUNS_A_BATCH = 15
+
+
+def first_that_works(candidates: Candidates, target: str | None) -> Built:
+    """A `target` that the user named is the only one tried. The report's notes say what was passed over, and why."""
+    no_plugins, notes = candidates.toolchain.why_no_plugins(), []
+    if target is None and no_plugins and candidates.toolchain.distribution == FULL:
+        notes.append(f"the target is native, since {no_plugins}")
+    makers = candidates.fused(plugin=target != "native" and not no_plugins, native=target != "plugin")
+    failures: dict[str, Error] = {}
+    for name, make in makers.items():
+        try:
+            built = make()
+        except FAILURES as error:
+            failures[name] = error
+            continue
+        if built:
+            notes += [f"fell back from the {failed}, since {error}" for failed, error in failures.items()]
+            built.result.report.notes[:0] = notes
+            return built
+    raise _all_failed(failures)
+
+
+def fastest(candidates: Candidates, with_plugins: bool) -> Built:
+    """The report's `race` has every candidate's times."""
+    options = candidates.options
+    signature = analyse(candidates.source, options).graph.signature
+    engines, notes = build_all(candidates, signature, with_plugins)
+    profiles = _axis_ranges(engines[-1])
+    if options.samples is None:
+        traffic = Traffic.at_usual_shapes(signature, profiles)
+    else:
+        traffic = Traffic.from_samples(signature, options.samples, profiles[0].get("batch", DEFAULT_BATCH).usual)
+    found = race(sessions_of(engines), traffic, _RUNS_A_BATCH * len(traffic.feeds), candidates.progress)
+    found["notes"][:0] = notes
+
+    ranking = [row["name"] for row in sorted(found["results"], key=lambda row: row["speedup"], reverse=True)]
+    if options.varlen == "packed" and PLAIN in ranking:
+        if ranking[0] == PLAIN:
+            found["notes"].append(f"The {PLAIN} is the fastest, but takes padded inputs; --varlen off lets it win.")
+        ranking.remove(PLAIN)
+    if not ranking:
+        raise Error(f"no engine with packed inputs could be timed. {' '.join(found['notes'])}")
+    winner = next(engine for engine in engines if engine.name == ranking[0])
+    winner.result.report.race = found
+    return winner
+
+
+def analyse(source: LightModel, options: Options) -> Pipeline:
+    """Far enough to know the source's inputs, and how they mark padding."""
+    pipeline = Pipeline(source, replace(options, skip=(), dump=None))
+    if pipeline.source_varlen != "off":
+        raise Error("this model has had its padding removed already; give its source")
+    pipeline.fuse()
+    return pipeline
+
+
+def build_all(candidates: Candidates, signature: Signature, with_plugins: bool = True) -> tuple[list[Built], list[str]]:
+    """Those that build and verify, with the plain engine first, and a note on each of the others."""
+    no_plugins = candidates.toolchain.why_no_plugins()
+    notes = [left_out(PLUGIN, no_plugins)] if with_plugins and no_plugins else []
+    engines: list[Built] = []
+    failures: dict[str, Error] = {}
+    for name, make in candidates.fused(plugin=with_plugins and not no_plugins, native=True).items():
+        try:
+            if built := make():
+                engines.insert(0, built)
+        except FAILURES as error:
+            failures[name] = error
+    sizes = candidates.sizes
+    if candidates.options.varlen == "packed":
+        if not engines:  # the plain engine has other inputs, so it cannot take their place
+            raise _all_failed(failures)
+        profiles = _axis_ranges(engines[0])
+        sizes = ProfileSpec([axes["batch"] for axes in profiles], [axes["seq"] for axes in profiles], None, "off")
+    try:
+        engines.insert(0, candidates.plain(sizes, signature.paddings))
+    except Error as error:
+        if not engines:
+            raise _all_failed(failures) from None
+        failures[PLAIN] = error
+    return engines, notes + [left_out(name, error) for name, error in failures.items()]
+
+
+def sessions_of(engines: list[Built]) -> dict[str, Callable[[], Session]]:
+    def open_session(built: Built) -> Session:
+        return Session(Engine(built.path, for_timing=True))
+
+    return {built.name: functools.partial(open_session, built) for built in engines}
+
+
+def _axis_ranges(built: Built) -> list[dict[str, Range]]:
+    return [axis_ranges(profile, built.metadata.model.interface) for profile in built.metadata.profiles]
+
+
+def _all_failed(failures: Mapping[str, Error]) -> Error:
+    """The last failure, followed by the earlier ones that differ from it."""
+    *earlier, (_, last) = failures.items()
+    others = [f"; before that, for the {name}, {error}" for name, error in earlier if str(error) != str(last)]
+    return type(last)(f"{last}{''.join(others)}")

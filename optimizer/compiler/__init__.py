@@ -1,0 +1,1 @@
+"""Take one model through the passes. `pipeline.py` is the place to start."""

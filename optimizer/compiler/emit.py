@@ -1,0 +1,75 @@
+"""Write a graph out as a model that stands alone: with its fused ops' functions and its source's metadata."""
+
+import contextlib
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+from onnx import helper
+
+from trtfuse.passes.analysis.tokens import Tokens
+from trtfuse.passes.ir.declined import Declined
+from trtfuse.passes.ir.graph import Graph
+from trtfuse.passes.ir.packing import CU_SEQLENS
+from trtfuse.passes.ir.serde import all_nodes, to_proto
+from trtfuse.passes.ir.traversal import ancestors
+from trtfuse.plugins.ops.base import DOMAIN, DOMAIN_VERSION, OPSET
+from trtfuse.plugins.ops.catalog import OPS
+
+from ..formats.metadata import KEY, version
+from ..onnx_model.light_model import LightModel
+
+_IR_VERSION = 11  # that of opset 23
+
+
+def export(graph: Graph, source: LightModel, token_outputs: dict[str, Tokens]) -> LightModel:
+    outputs = source.proto.graph.output
+    model = _export(graph, source, [info.name for info in outputs], graph.outputs)
+    is_packed_now = graph.packing and CU_SEQLENS not in {given.name for given in source.inputs}
+    for info, tensor in zip(outputs, graph.outputs):
+        if is_packed_now and (tokens := token_outputs.get(info.name)):
+            info = _info(info.name, tokens.dtype, ["tokens", *tokens.rest])
+        elif graph.probes and (is_packed_now or not info.type.tensor_type.HasField("shape")):
+            with contextlib.suppress(Declined):
+                shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*graph.shapes(tensor))]
+                info = _info(info.name, graph.dtype(tensor), shape)
+        model.proto.graph.output.append(info)
+    return model
+
+
+def export_taps(graph: Graph, source: LightModel, taps: dict[str, gs.Tensor]) -> LightModel:
+    """With these tensors for its outputs."""
+    model = _export(graph, source, list(taps), list(taps.values()))
+    model.proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in taps)
+    return model
+
+
+def _export(graph: Graph, origin: LightModel, names: list[str], outputs: list[gs.Tensor]) -> LightModel:
+    source = origin.proto
+    model = onnx.ModelProto(ir_version=_IR_VERSION, producer_name="trtfuse", producer_version=version())
+    for field in ("doc_string", "domain", "model_version"):
+        if source.HasField(field):
+            setattr(model, field, getattr(source, field))
+    model.metadata_props.extend(entry for entry in source.metadata_props if entry.key != KEY)
+    model.graph.name = source.graph.name or "model"
+    if source.graph.doc_string:
+        model.graph.doc_string = source.graph.doc_string
+    weights = to_proto(gs.Graph(ancestors(outputs), graph.inputs, outputs), names, into=model.graph)
+
+    declared = {info.name: info for info in source.graph.input}
+    for tensor in graph.inputs:
+        if graph.packing:
+            model.graph.input.append(_info(tensor.name, tensor.dtype, [dim or None for dim in tensor.shape]))
+        else:
+            model.graph.input.append(declared[tensor.name])
+
+    used = dict.fromkeys((node.domain, node.op_type) for node in all_nodes(model.graph.node) if node.domain)
+    model.functions.extend(OPS[op_type].function() for domain, op_type in used if domain == DOMAIN)
+    versions = {entry.domain: entry.version for entry in source.opset_import} | {"": OPSET, DOMAIN: DOMAIN_VERSION}
+    for domain in dict.fromkeys(["", *(domain for domain, _ in used)]):
+        model.opset_import.add(domain=domain, version=versions.get(domain, 1))
+    return LightModel(model, weights, origin.files)
+
+
+def _info(name: str, dtype: np.dtype, shape: list[int | str | None]) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)

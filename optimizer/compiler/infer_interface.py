@@ -1,0 +1,106 @@
+"""Work out a result's interface from its graph."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from trtfuse.passes.analysis.dims import Dim, dims
+from trtfuse.passes.analysis.tokens import Tokens
+from trtfuse.passes.ir.declined import Declined
+from trtfuse.passes.ir.graph import Graph
+from trtfuse.passes.ir.packing import CU_SEQLENS, MAX_SEQLEN, Packing
+from trtfuse.passes.ir.serde import CAPTURES
+from trtfuse.passes.ir.signature import Axis, Input, Role, Signature
+from trtfuse.passes.ir.traversal import ancestors
+
+from ..formats.interface import TOKENS, DimExpr, Interface, TensorSpec, declared
+
+_DATA_DEPENDENT = ("NonZero", "Compress", "Unique", "NonMaxSuppression")
+
+
+def padded_interface(graph: Graph, outputs: Sequence[onnx.ValueInfoProto]) -> Interface:
+    """Of a graph that still has its padding."""
+    signature = graph.signature
+    described = [_output(graph, tensor, said) for tensor, said in zip(graph.outputs, declared(outputs))]
+    return Interface(input_tensors(signature), described, signature.longest, paddings=list(signature.paddings))
+
+
+def input_tensors(signature: Signature) -> list[TensorSpec]:
+    return [
+        TensorSpec(
+            spec.name,
+            spec.dtype.name,
+            [axis_name(d) if isinstance(d, Axis) else d for d in spec.dims],
+            spec.limit or None,
+        )
+        for spec in signature.inputs
+    ]
+
+
+def padded_signature(interface: Interface) -> Signature:
+    """The source's inputs, for a result that no longer shows them."""
+    inputs = []
+    for tensor in interface.padded_inputs or interface.inputs:
+        shape = tuple(_axis(size) if isinstance(size, str) else size or 1 for size in tensor.shape or ())
+        padding = next((padding for padding in interface.paddings if padding.input == tensor.name), None)
+        role: Role = "ids" if tensor.limit else "mask" if padding or np.dtype(tensor.dtype).kind in "iub" else "data"
+        marks = (padding.value,) if padding and tensor.limit else ()
+        inputs.append(Input(tensor.name, np.dtype(tensor.dtype), shape, role, tensor.limit or 0, marks))
+    return Signature(inputs, interface.longest, list(interface.paddings))
+
+
+def packed_interface(padded: Interface, packing: Packing, token_outputs: Mapping[str, Tokens]) -> Interface:
+    def packed(tensor: TensorSpec, orders: Mapping[str, list[int]]) -> TensorSpec:
+        if tensor.name not in orders or tensor.shape is None:
+            return tensor
+        return replace(tensor, shape=[TOKENS, *(tensor.shape[axis] for axis in orders[tensor.name][2:])])
+
+    inputs = [packed(tensor, packing.orders) for tensor in padded.inputs if tensor.name != packing.dropped]
+    inputs += [TensorSpec(CU_SEQLENS, "int32", ["batch+1"]), TensorSpec(MAX_SEQLEN, "int32", ["seq"])]
+    orders = {name: tokens.order for name, tokens in token_outputs.items()}
+    outputs = [packed(tensor, orders) for tensor in padded.outputs]
+    return replace(
+        padded, inputs=inputs, outputs=outputs, packing=packing, token_outputs=orders, padded_inputs=padded.inputs
+    )
+
+
+def pads_again(graph: Graph) -> bool:
+    """Whether a packed graph gathers the rows of any activation into [batch, seq, ...]."""
+    gathers = [node for node in graph.nodes("Gather") if graph.is_activation(node.inputs[0])]
+    try:
+        return any(graph.rank(node.inputs[1]) > 1 for node in gathers)
+    except Declined:
+        return True
+
+
+def _output(graph: Graph, tensor: gs.Tensor, said: TensorSpec) -> TensorSpec:
+    try:
+        shape, dtype = [*map(_size, dims(graph, tensor))], graph.dtype(tensor).name
+    except Declined:
+        return said
+    if any(n.op in _DATA_DEPENDENT or CAPTURES in n.attrs for n in ancestors([tensor])):
+        is_declared = said.shape is not None and len(said.shape) == len(shape)
+        # A probe ran such a node on one input, so a size that looks fixed may not be.
+        shape = [
+            s if isinstance(s, str) else said.shape[i] if is_declared and said.shape else None
+            for i, s in enumerate(shape)
+        ]
+    return TensorSpec(said.name, dtype, shape)
+
+
+def _size(dim: Dim | None) -> DimExpr:
+    if dim is None or not dim.axes:
+        return dim and dim.factor
+    return "*".join([str(dim.factor)] * (dim.factor != 1) + [*map(axis_name, dim.axes)])
+
+
+def _axis(name: str) -> Axis:
+    kind = name.rstrip("0123456789")
+    return Axis("batch" if kind == "batch" else "seq", int(name[len(kind) :] or 0))
+
+
+def axis_name(axis: Axis) -> str:
+    return f"{axis.kind}{axis.index or ''}"

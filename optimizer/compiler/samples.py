@@ -1,0 +1,111 @@
+"""A user's sample inputs: an `.npz` of the source's inputs, or JSON Lines with one sequence a line."""
+
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trtfuse.passes.ir.signature import BATCH, SEQ, Input, Signature
+
+from ..errors import Error, one_line
+from ..files import PathLike
+from ..formats.input_checks import as_input, read_sizes
+from ..text_files import parse_json, read_text
+from .infer_interface import input_tensors
+
+Feed = dict[str, np.ndarray]
+_BATCH = 8
+
+
+def read_samples(path: PathLike, signature: Signature, batch: int = _BATCH) -> list[Feed]:
+    """Batches of the source's inputs."""
+    is_archive = zipfile.is_zipfile(path) or Path(path).suffix.lower() == ".npz"
+    return _read_archive(path, signature, batch) if is_archive else _read_lines(path, signature, batch)
+
+
+def _checked(given: Mapping[str, Any], signature: Signature, where: str) -> Feed:
+    feed: Feed = {}
+    sizes: dict[str, int] = {}
+    try:
+        for spec in input_tensors(signature):
+            if spec.name not in given:
+                raise Error(f"input {spec.name!r} is missing")
+            feed[spec.name] = as_input(spec, given[spec.name])
+            read_sizes(spec, feed[spec.name].shape, sizes)
+            if not feed[spec.name].size:
+                raise Error(f"input {spec.name!r} is empty")
+        if signature.longest and sizes.get("seq", 0) > signature.longest:
+            raise Error(f"the length is {sizes['seq']}, and the model takes at most {signature.longest}; truncate it")
+    except Error as error:
+        raise Error(f"{where}: {error}") from None
+    return feed
+
+
+def _read_archive(path: PathLike, signature: Signature, batch: int) -> list[Feed]:
+    try:
+        with open(path, "rb") as file:
+            archive = np.load(file, allow_pickle=False)
+            arrays = {spec.name: archive[spec.name] for spec in signature.inputs if spec.name in archive.files}
+    except Exception as error:  # zipfile, zlib and NumPy each have errors of their own
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else one_line(error, 150)
+        raise Error(f"cannot read {path} as an .npz of plain arrays: {cause}") from None
+    axes = {spec.name: spec.dims.index(BATCH) for spec in signature.inputs if BATCH in spec.dims}
+    feed = _checked(arrays, signature, str(path))
+    count = next((feed[name].shape[axis] for name, axis in axes.items()), 1)
+    rows = [np.arange(start, min(count, start + batch)) for start in range(0, count, batch)]
+    return [feed | {name: feed[name].take(chosen, axis) for name, axis in axes.items()} for chosen in rows]
+
+
+def _read_lines(path: PathLike, signature: Signature, batch: int) -> list[Feed]:
+    words = max((spec for spec in signature.inputs if spec.role == "ids"), key=lambda spec: spec.limit, default=None)
+    if words is None or any(spec.role == "data" or len(spec.dims) < 2 for spec in signature.inputs):
+        raise Error(f"{path}: JSON Lines suit only a model whose inputs are ids and masks; give an .npz of its inputs")
+    lines = [(f"{path}, line {n}", line) for n, line in enumerate(read_text(path).splitlines(), 1) if line.strip()]
+    if not lines:
+        raise Error(f"{path} holds no samples; give one JSON list of ids a line")
+    rows = [_row(parse_json(line.strip(), where), words, signature, where) for where, line in lines]
+    size = words.dims[0] if isinstance(words.dims[0], int) else batch
+    groups = [rows[start : start + size] for start in range(0, len(rows), size)]
+    if isinstance(words.dims[0], int):
+        groups[-1] = (groups[-1] * size)[:size]
+    return [_checked(padded_batch(group, signature), signature, str(path)) for group in groups]
+
+
+def _row(value: Any, words: Input, signature: Signature, where: str) -> dict[str, np.ndarray]:
+    """One sequence of each input. A bare list is the ids, and the other inputs get their usual values."""
+    given = value if isinstance(value, dict) else {words.name: value}
+    if not isinstance(given.get(words.name), list) or not given[words.name]:
+        raise Error(f"{where} must be a list of ids, or an object with such a list under {words.name!r}")
+    length, row = len(given[words.name]), {}
+    longest = words.dims[1] if isinstance(words.dims[1], int) else signature.longest or length
+    if length > longest:
+        raise Error(f"{where} has {length} ids, and the model takes at most {longest}; truncate it")
+    for spec, tensor in zip(signature.inputs, input_tensors(signature)):
+        usual = (
+            np.arange(length) * (spec.limit >= longest) if spec.role == "ids" else [1 - _fill(spec, signature)] * length
+        )
+        try:
+            row[spec.name] = as_input(tensor, given.get(spec.name, usual))
+        except Error as error:
+            raise Error(f"{where}: {error}") from None
+        if row[spec.name].shape != (length,):
+            raise Error(f"{where}: input {spec.name!r} must be a flat list of {length} numbers")
+    return row
+
+
+def _fill(spec: Input, signature: Signature) -> int:
+    padding = next((padding for padding in signature.paddings if padding.input == spec.name), None)
+    return padding.fill if padding else next((m for m in spec.marks if 0 <= m < spec.limit), 0)
+
+
+def padded_batch(rows: list[Feed], signature: Signature) -> Feed:
+    longest, feed = max(len(value) for row in rows for value in row.values()), {}
+    for spec in signature.inputs:
+        shape = spec.shape({axis: len(rows) if axis.kind == "batch" else longest for axis in (*signature.axes, SEQ)})
+        flat = np.full((len(rows), max(shape[1:])), _fill(spec, signature), spec.dtype)
+        for line, row in zip(flat, rows):
+            line[: len(row[spec.name])] = row[spec.name]
+        feed[spec.name] = flat.reshape(shape) if flat.size == np.prod(shape) else np.broadcast_to(flat[:, None], shape)
+    return feed

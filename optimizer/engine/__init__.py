@@ -1,0 +1,1 @@
+"""Find the installed TensorRT, and build one engine with it in a child process."""

@@ -1,0 +1,93 @@
+"""Build an engine in a child process, since TensorRT answers some graphs by aborting."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import BuildFailed, Error, one_line
+from ..formats.distributions import DISTRIBUTIONS
+from ..formats.engine_metadata import EngineMetadata, size_and_sha256
+from ..formats.metadata import Metadata
+from ..formats.profiles import Profile
+from ..onnx_model.light_model import LightModel
+from ..options import Progress
+
+CHILD = [sys.executable, "-P", "-m", "trtfuse.engine.builder_process"]
+
+
+@dataclass(frozen=True)
+class Job:
+    distribution: str
+    profiles: list[Profile]
+    gpus: list[int]
+    workspace: int | None
+    plugins: list[str]
+
+
+def parse_bytes(size: str | int | None) -> int | None:
+    if size is None:
+        return None
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMG])i?)?B?", str(size), re.IGNORECASE)
+    count = int(float(match[1]) * 1024 ** " KMG".index((match[2] or " ").upper())) if match else 0
+    if not 0 < count < 2**63:
+        raise Error(f"workspace must be a size such as 512M or 2G, not {size!r}")
+    return count
+
+
+def run_builder(
+    model: LightModel, job: Job, engine: Path, timing_cache: bytes | None, progress: Progress
+) -> tuple[dict[str, Any], bytes | None]:
+    """Writes `engine`. Gives what the builder says about it, and the updated timing cache if there is one."""
+    with tempfile.TemporaryDirectory(prefix="trtfuse-") as name:
+        folder = Path(name)
+        model.save(folder / "model.onnx")
+        (folder / "job.json").write_text(json.dumps(asdict(job)))
+        if timing_cache is not None:
+            (folder / "timing.cache").write_bytes(timing_cache)
+        errors, built = [], None
+        with (
+            open(folder / "stderr", "wb") as stderr,
+            subprocess.Popen(
+                [*CHILD, name, engine], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr
+            ) as child,
+        ):
+            try:
+                for line in child.stdout or ():
+                    event = json.loads(line) if line.endswith(b"\n") else {}
+                    if "progress" in event:
+                        progress(*event["progress"])
+                    errors += [event["error"]] if "error" in event else []
+                    errors = event.get("causes") or errors
+                    errors[:0] = event.get("plugin_failures", [])
+                    built = event.get("built", built)
+                child.wait()
+            finally:
+                child.kill()
+        if child.returncode or built is None:
+            last_words = (folder / "stderr").read_text(errors="replace").strip().splitlines()[-3:]
+            raise BuildFailed(_reason(DISTRIBUTIONS[job.distribution], child.returncode, errors[:3] or last_words))
+        cache = folder / "timing.cache"
+        return built, cache.read_bytes() if cache.exists() else None
+
+
+def _reason(distribution: str, status: int, lines: Sequence[str]) -> str:
+    what = "could not build the engine"
+    if status < 0:
+        what = f"crashed ({signal.strsignal(-status)})" if -status != 9 else "was killed, perhaps for lack of memory"
+    return f"{distribution} {what}: {one_line(' | '.join(lines), 900) if lines else 'it gave no reason'}"
+
+
+def describe_engine(engine: Path, model: Metadata, job: Job, built: dict[str, Any], jit: bool) -> EngineMetadata:
+    plugins = dict.fromkeys(job.plugins, "jit" if jit else "aot")
+    size, sha256 = size_and_sha256(engine)
+    gpus = [f"sm_{gpu}" for gpu in job.gpus]
+    return EngineMetadata(
+        model, job.distribution, built["version"], gpus, plugins, job.profiles, size, sha256, built["activation_bytes"]
+    )

@@ -1,0 +1,158 @@
+"""Optimization profiles: from ranges of batch, sequence and tokens, or trtexec's shapes, to each input's shapes."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from trtfuse.passes.ir.signature import BATCH, SEQ, Signature
+
+from ..errors import Error
+from .interface import TOKENS, Interface, size_at
+
+# "1:8:32" or (1, 8, 32), or a list of either for several profiles.
+Ranges = str | Sequence[int] | Sequence[str | Sequence[int]] | None
+Profile = dict[str, list[list[int]]]  # by input: the least, the usual and the largest shape
+
+_MAX_SIZE = 2**31 - 2
+_FLAGS = ("minShapes", "optShapes", "maxShapes")
+
+
+class Range(NamedTuple):
+    least: int
+    usual: int
+    most: int
+
+
+DEFAULT_BATCH = Range(1, 8, 32)
+
+
+def default_seq(longest: int | None) -> Range:
+    most = min(512, longest or 512)
+    return Range(1, min(128, most), most)
+
+
+def parse_ranges(name: str, given: Ranges) -> list[Range]:
+    if given is None:
+        return []
+    several = isinstance(given, list | tuple) and all(isinstance(item, str | list | tuple) for item in given)
+    return [_parse(name, item) for item in (given if several else [given])]
+
+
+def _parse(name: str, given: Any) -> Range:
+    try:
+        found = Range(*(map(int, given.split(":")) if isinstance(given, str) else map(operator.index, given)))
+    except (TypeError, ValueError):
+        raise Error(f"{name} must be MIN:OPT:MAX, such as 1:8:32, not {given!r}") from None
+    if not 1 <= found.least <= found.usual <= found.most <= _MAX_SIZE:
+        raise Error(f"{name} {':'.join(map(str, found))} must have 1 <= MIN <= OPT <= MAX < 2**31")
+    return found
+
+
+def _parse_shapes(flag: str, given: Any) -> dict[str, list[int]]:
+    try:
+        if isinstance(given, str):
+            pairs = [item.strip().rsplit(":", 1) for item in given.split(",")]
+            return {name.strip("'\""): [int(size) for size in shape.split("x")] for name, shape in pairs}
+        return {name: [*map(operator.index, shape)] for name, shape in (given or {}).items()}
+    except (TypeError, ValueError, AttributeError):
+        raise Error(f"{flag} must look like input_ids:1x8,attention_mask:1x8, not {given!r}") from None
+
+
+class ProfileSpec:
+    """The ranges that a user gave."""
+
+    def __init__(self, batch: Ranges, seq: Ranges, tokens: Ranges, varlen: str, shapes: Sequence[Any] = ()) -> None:
+        self.ranges = {
+            name: parse_ranges(name, given) for name, given in (("batch", batch), ("seq", seq), (TOKENS, tokens))
+        }
+        least, usual, most = [_parse_shapes(flag, given) for flag, given in zip(_FLAGS, shapes)] or [{}] * 3
+        if set(least) != set(most) or not set(least) <= set(usual):
+            raise Error("give each input in all of minShapes, optShapes and maxShapes, or in optShapes alone")
+        self.shapes = {name: [least.get(name, shape), shape, most.get(name, shape)] for name, shape in usual.items()}
+        lengths = [found.most for found in self.ranges["seq"]]
+        lengths += [size for name, shapes in self.shapes.items() for size in shapes[2][name != "max_seqlen" : 2]]
+        self.longest = max(lengths, default=0)
+        self._count = max(1, *map(len, self.ranges.values()))
+        if self.ranges[TOKENS] and varlen == "inside":
+            raise Error("tokens applies only with varlen packed")
+        if any(1 < len(ranges) < self._count for ranges in self.ranges.values()):
+            raise Error(f"give batch, seq and tokens once for all profiles, or {self._count} times for one each")
+
+    def check(self, signature: Signature) -> None:
+        for axis in (BATCH, SEQ):
+            if self.ranges[axis.kind] and axis not in signature.axes:
+                raise Error(
+                    f"the model's inputs have no dynamic {axis.kind} axis; leave {axis.kind} out, or export it dynamic"
+                )
+        _require_length(max((found.most for found in self.ranges["seq"]), default=0), signature.longest)
+
+    def profiles(self, interface: Interface) -> list[Profile]:
+        """An axis takes its range from the shapes of an input with it, else from its own option, else a default."""
+        if self.ranges[TOKENS] and not interface.packing:
+            raise Error("tokens applies only with varlen packed")
+        defaults, named = {"batch": DEFAULT_BATCH, "seq": default_seq(interface.longest)}, self._named_axes(interface)
+        profiles = []
+        for index in range(self._count):
+            axes = defaults | {axis: found[index % len(found)] for axis, found in self.ranges.items() if found} | named
+            axes.setdefault(TOKENS, Range(*map(operator.mul, axes["batch"], axes["seq"])))
+            for size in (size for spec in interface.inputs for size in spec.shape or () if isinstance(size, str)):
+                axes.setdefault(size.removesuffix("+1"), axes.get(size.rstrip("+0123456789"), axes["batch"]))
+            points = [{axis: found[i] for axis, found in axes.items()} for i in range(3)]
+            profiles.append({spec.name: [list(spec.shape_at(at) or ()) for at in points] for spec in interface.inputs})
+        return profiles
+
+    def _named_axes(self, interface: Interface) -> dict[str, Range]:
+        specs = {spec.name: spec.shape or [] for spec in interface.inputs}
+        axes: dict[str, Range] = {}
+        for name, shapes in self.shapes.items():
+            if name not in specs:
+                raise Error(f"the shapes name {name!r}, and the engine's inputs are {', '.join(specs)}")
+            if any(len(shape) != len(specs[name]) for shape in shapes):
+                raise Error(f"input {name!r} has shape {specs[name]}, so its shapes need {len(specs[name])} sizes")
+            for size, given in zip(specs[name], zip(*shapes)):
+                if not isinstance(size, str):
+                    if set(given) != {size}:
+                        raise Error(f"input {name!r} has shape {specs[name]}, and {size} is static; give it that size")
+                    continue
+                axis = size.removesuffix("+1")
+                found = _parse(f"the {axis} axis of {name!r}", [value - (axis != size) for value in given])
+                if axes.setdefault(axis, found) != found or self.ranges.get(axis):
+                    raise Error(f"the {axis} axis of {name!r} is given two ranges; the inputs that share it need one")
+                _require_length(found.most * axis.startswith("seq"), interface.longest)
+        return axes
+
+
+def _require_length(length: int, longest: int | None) -> None:
+    if longest and length > longest:
+        raise Error(f"seq goes up to {length}, but the model takes at most {longest} positions; lower it")
+
+
+def axis_ranges(profile: Profile, interface: Interface) -> dict[str, Range]:
+    axes = {}
+    for spec in interface.inputs:
+        for size, given in zip(spec.shape or (), zip(*profile[spec.name])):
+            if isinstance(size, str):
+                axis = size.removesuffix("+1")
+                axes[axis] = Range(*(value - size_at(size, {axis: 0}) for value in given))
+    return axes
+
+
+def trial_sizes(profiles: Sequence[Profile], interface: Interface) -> tuple[tuple[int, int], ...]:
+    """Batch sizes and lengths for verification: each profile's usual ones, its longest sequence and a large batch.
+
+    The last two are small along the other axis, since the source has to run them on the CPU.
+    """
+    sizes = []
+    for profile in profiles:
+        axes = axis_ranges(profile, interface)
+        batch, seq = (axes.get(axis, Range(1, 1, 1)) for axis in ("batch", "seq"))
+        sizes += [(batch.usual, seq.usual), (batch.least, seq.most)]
+        sizes.append((max(batch.least, min(batch.most, 64)), max(seq.least, min(seq.usual, 16))))
+    return tuple(sizes)
+
+
+def covers(profile: Profile, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    return all(
+        len(shapes[name]) == len(least) and all(a <= size <= b for a, size, b in zip(least, shapes[name], most))
+        for name, (least, _, most) in profile.items()
+    )

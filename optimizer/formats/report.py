@@ -1,0 +1,72 @@
+"""What a run did and found. `docs/formats.md` describes the JSON form."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from trtfuse.passes.ir.declined import Missed
+
+from ..files import PathLike, json_bytes, write_bytes
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class PassRecord:
+    name: str
+    nodes_before: int
+    nodes_after: int
+    declined: int
+
+
+@dataclass(frozen=True)
+class Verification:
+    """A comparison that passed. One that fails is an error."""
+
+    ran: str  # "graph", "kernels" or "engine"
+    on: str  # what ran it, in words
+    trials: list[str]
+    error: float  # the largest, as a fraction of the source's largest value in that output
+    tolerance: float
+    cosine: float  # the lowest of any row
+    min_cosine: float
+
+
+@dataclass(frozen=True)
+class KeptWide:
+    """A tensor that stays in fp32."""
+
+    tensor: str
+    peak: float | None  # the largest value measured, or None if the user asked for it or it is infinite
+
+    def __post_init__(self) -> None:
+        if self.peak is not None and not math.isfinite(self.peak):
+            object.__setattr__(self, "peak", None)
+
+
+@dataclass
+class Report:
+    counts: dict[str, int]
+    missed: list[Missed]
+    nodes_before: int
+    nodes_after: int
+    precision: str
+    varlen: str
+    target: str
+    longest: int | None
+    varlen_applies: bool
+    casts: int = 0  # of activations, in the fused graph
+    kept_fp32: list[KeptWide] = field(default_factory=list)
+    ranges_from: str | None = None  # what the ranges were measured on, if they were
+    passes: list[PassRecord] = field(default_factory=list)
+    verification: Verification | None = None
+    engine: dict[str, Any] | None = None
+    built: str | None = None  # which of the candidate engines it is
+    race: dict[str, Any] | None = None  # their times, for target fastest
+    notes: list[str] = field(default_factory=list)  # what was passed over or not run, and why
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self)}
+
+    def save(self, path: PathLike) -> None:
+        write_bytes(path, json_bytes(self.to_dict()))

@@ -1,0 +1,92 @@
+"""Run an ONNX model on the CPU just as it is written, with half precision really rounded."""
+
+import importlib.util
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+from onnx import helper
+
+from trtfuse.passes.ir.evaluate import evaluator
+from trtfuse.passes.ir.serde import HALF_TYPES
+
+from ..errors import Error, one_line
+from .half_emulation import can_emulate, in_fp32, widened
+from .light_model import LightModel
+from .normalize import name_nodes, sort_nodes
+
+Arrays = Mapping[str, np.ndarray]
+
+
+class RunFailed(Error):
+    """The runtime refused the model or these inputs. The message is the runtime's own."""
+
+
+def has_onnxruntime() -> bool:
+    return importlib.util.find_spec("onnxruntime") is not None
+
+
+def session_options() -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    return options
+
+
+def onnxruntime_session(
+    model: onnx.ModelProto, options: Any, providers: Sequence[Any] = ("CPUExecutionProvider",)
+) -> Any:
+    import onnxruntime
+
+    name_nodes(model.graph.node)  # it refuses two of one name
+    try:
+        return onnxruntime.InferenceSession(model.SerializeToString(), options, list(providers), enable_fallback=0)
+    except Exception as error:  # its exceptions share no base class
+        raise RunFailed(one_line(error)) from None
+
+
+class GraphRunner:
+    """Weights are fed as inputs, so the runtime holds no copy of them. `taps` are further tensors to give."""
+
+    def __init__(self, model: LightModel, taps: Sequence[str] = ()) -> None:
+        light, self._weights = model.weights_as_inputs(), model.weights
+        self._types = {info.name: info.type.tensor_type.elem_type for info in light.graph.output}
+        light.graph.output.extend(onnx.ValueInfoProto(name=name) for name in taps if name not in self._types)
+        self._types = dict.fromkeys(taps, 0) | self._types
+        self.rounds = can_emulate(light)
+        self.name = "ONNX Runtime" if has_onnxruntime() else "ONNX's reference evaluator"
+        self.name += " on the CPU" + ", each half-precision tensor rounded" * self.rounds
+        try:
+            if light.functions and (self.rounds or not has_onnxruntime()):
+                light = onnx.inliner.inline_local_functions(light, convert_version=True)
+            sort_nodes(light.graph)
+            if self.rounds:
+                light = in_fp32(light, rounds=True)
+                self._weights = {name: widened(value) for name, value in self._weights.items()}
+            self._session = _plain_session(light) if has_onnxruntime() else evaluator(light)
+        except (RuntimeError, NotImplementedError, onnx.shape_inference.InferenceError) as error:
+            raise RunFailed(one_line(error)) from None
+
+    def run(self, feed: Arrays) -> dict[str, np.ndarray]:
+        inputs = {name: widened(value) if self.rounds else value for name, value in feed.items()}
+        try:
+            with np.errstate(all="ignore"):
+                results = dict(zip(self._types, self._session.run(list(self._types), {**inputs, **self._weights})))
+        except Exception as error:
+            raise RunFailed(one_line(error)) from None
+        for name, code in self._types.items():
+            if code in HALF_TYPES:
+                results[name] = results[name].astype(helper.tensor_dtype_to_np_dtype(code))
+        return results
+
+
+def _plain_session(model: onnx.ModelProto) -> Any:
+    import onnxruntime
+
+    options = session_options()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_cpu_mem_arena = False  # it never shrinks, and a builder may follow
+    return onnxruntime_session(model, options)

@@ -1,0 +1,1 @@
+"""`trtfuse.load`: check a request, fit it to the model's shapes, run it, and assemble the outputs."""

@@ -1,0 +1,85 @@
+"""What runs a result: a TensorRT engine, ONNX Runtime or the kernels."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import numpy as np
+
+from trtfuse.plugins.launch.gpu import gpu_arch, require_gpu
+
+from ...errors import Error, Unsupported
+from ...formats.engine_metadata import metadata_path
+from ...formats.interface import Interface, declared
+from ...formats.metadata import Metadata, read_metadata
+from ...onnx_model.cpu_runner import has_onnxruntime
+from ...onnx_model.light_model import LightModel
+from ...onnx_model.read import Model, read_model
+from ...options import Runtime, require_choice
+from .base import Backend
+from .ort import ExactGraph, OnnxRuntime
+
+_ENGINE_MARKS = (b"ftrt", b"vtrt")
+
+
+def open_backend(result: Model, runtime: str | None = None, exact: bool = False, device: int | None = None) -> Backend:
+    """`exact` asks for the graph as it is written, with half precision really rounded, and not for speed."""
+    if runtime is not None:
+        require_choice("runtime", runtime, Runtime)
+    if device is not None:
+        device = _checked_device(device)
+    if _is_engine(result):
+        if runtime not in (None, "tensorrt"):
+            raise Error(f"{result} is an engine, which only runtime tensorrt runs; give {runtime} the fused ONNX file")
+        from .trt import Engine
+
+        return Engine(result, device or 0)
+    model = read_model(result)
+    if runtime == "tensorrt":
+        raise Error("runtime tensorrt runs an engine, and this is an ONNX model; `trtfuse build` makes one")
+    metadata = read_metadata(model.proto) or _as_declared(model)
+    if runtime == "kernels":
+        return _kernels(model, metadata, device)
+    if exact or not has_onnxruntime():
+        return ExactGraph(model, metadata)
+    return OnnxRuntime(model, metadata, device or 0)
+
+
+def _checked_device(device: object) -> int:
+    if isinstance(device, bool) or not isinstance(device, int | np.integer) or device < 0:
+        raise Error(f"device must be the number of a GPU, such as 0, not {device!r}")
+    if device > 0:  # 0 is the default, with which an ONNX model also runs where there is no GPU
+        require_gpu(int(device))
+    return int(device)
+
+
+def _kernels(model: LightModel, metadata: Metadata, device: int | None) -> Backend:
+    if metadata.target != "plugin":
+        raise Unsupported("runtime kernels needs a file that `trtfuse optimize` wrote for the plugin target")
+    if importlib.util.find_spec("triton") is None or (gpu_arch() and importlib.util.find_spec("torch") is None):
+        raise Unsupported("runtime kernels needs Triton and, on a GPU, PyTorch; install trtfuse's `kernels` extra")
+    if gpu_arch():
+        from .kernels_torch import TorchKernels
+
+        return TorchKernels(model, metadata, "cuda" if device is None else f"cuda:{device}")
+    from .kernels_cpu import InterpretedKernels
+
+    return InterpretedKernels(model, metadata)
+
+
+def _is_engine(result: Model) -> bool:
+    if not isinstance(result, str | os.PathLike) or not os.path.isfile(result):
+        return False
+    try:
+        with open(result, "rb") as file:
+            start = file.read(4)
+    except OSError as error:
+        raise Error(f"cannot read {result}: {error.strerror}") from None
+    return start in _ENGINE_MARKS or (Path(result).suffix.lower() != ".onnx" and metadata_path(result).exists())
+
+
+def _as_declared(model: LightModel) -> Metadata:
+    """For a model that trtfuse did not write."""
+    is_half = any(weight.dtype.name == "float16" for weight in model.weights.values())
+    interface = Interface(declared(model.inputs), declared(model.proto.graph.output))
+    return Metadata("fp16" if is_half else "fp32", "off", "source", interface)

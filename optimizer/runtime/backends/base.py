@@ -1,0 +1,47 @@
+"""What a session needs of a runtime. A backend gets inputs that are checked already, in the model's own form."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ...formats.metadata import Metadata
+from ...formats.profiles import Profile, covers
+from ...onnx_model.cpu_runner import Arrays
+from ..buffers import Buffer
+
+
+class Backend:
+    ran: str  # "graph", "kernels" or "engine"
+    on: str  # in words
+    device: int | None = None  # the GPU whose memory it can write to
+    replays = False  # whether it keeps a CUDA graph for each shape, so that shapes are best rounded up
+    computes_in_place = False  # whether it does so into a GPU buffer of the exact size, even though it `replays`
+    lends_results = False  # whether its results are views of pinned memory, which must not reach the caller
+    is_slow = False
+
+    def __init__(self, metadata: Metadata, profiles: list[Profile] | None = None) -> None:
+        self.metadata, self.profiles = metadata, profiles or []
+
+    def run(self, feed: Arrays, out: Mapping[str, Buffer], profile: int = 0) -> dict[str, np.ndarray]:
+        """Gives the outputs that are not in `out`. If it `replays`, a buffer may take only an output's first rows."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Free what garbage collection does not."""
+
+    def takes(self, feed: Arrays) -> bool:
+        return self._profile_for(feed) is not None
+
+    def compute(self, feed: Arrays) -> dict[str, np.ndarray]:
+        return self.run(feed, {}, self._profile_for(feed) or 0)
+
+    def _profile_for(self, feed: Arrays) -> int | None:
+        shapes = {name: value.shape for name, value in feed.items()}
+        return next((index for index, profile in enumerate(self.profiles or [{}]) if covers(profile, shapes)), None)
+
+
+def deliver(results: Arrays, out: Mapping[str, Buffer]) -> dict[str, np.ndarray]:
+    """For a backend that cannot compute in place: copy into the buffers, and give the other outputs."""
+    for name, buffer in out.items():
+        buffer.fill(results[name])
+    return {name: value for name, value in results.items() if name not in out}

@@ -1,0 +1,109 @@
+"""Run a graph in ONNX Runtime, with CUDA if that works here."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from trtfuse.plugins.launch.gpu import gpu_arch
+
+from ...errors import one_line
+from ...formats.metadata import Metadata
+from ...onnx_model.cpu_runner import Arrays, GraphRunner, RunFailed, onnxruntime_session, session_options
+from ...onnx_model.half_emulation import can_emulate, in_fp32, widened
+from ...onnx_model.light_model import LightModel
+from ..buffers import Buffer
+from .base import Backend, deliver
+from .ort_cpu_attention import for_the_cpu
+
+_CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+
+
+class ExactGraph(Backend):
+    ran = "graph"
+
+    def __init__(self, model: LightModel, metadata: Metadata) -> None:
+        super().__init__(metadata)
+        self._runner = GraphRunner(model)
+        self.on = self._runner.name
+
+    def run(self, feed: Arrays, out: Mapping[str, Buffer], profile: int = 0) -> dict[str, np.ndarray]:
+        return deliver(self._runner.run(feed), out)
+
+
+class OnnxRuntime(Backend):
+    """On the CPU, half precision is computed in fp32."""
+
+    ran = "graph"
+
+    def __init__(self, model: LightModel, metadata: Metadata, device: int = 0) -> None:
+        import onnxruntime
+
+        super().__init__(metadata)
+        self._types = {tensor.name: np.dtype(tensor.dtype) for tensor in metadata.interface.outputs}
+        self._widens, self._session = False, None
+        if gpu_arch(device) and _CUDA in onnxruntime.get_available_providers():
+            onnxruntime.preload_dlls()
+            on_gpu = _CUDA, {"device_id": device, "use_tf32": 0}  # TF32 has the 10 bits of fp16
+            self._open(model.weights_as_inputs(), model.detached().weights, [on_gpu, _CPU])
+        if self._session is not None and _CUDA in self._session.get_providers():
+            self.device, self.on = device, f"ONNX Runtime on sm_{gpu_arch(device)}"
+            return
+        self.on, light = "ONNX Runtime on the CPU", model.weights_as_inputs()
+        self._widens = can_emulate(light)
+        weights = {name: widened(value) if self._widens else value for name, value in model.detached().weights.items()}
+        light = in_fp32(light, rounds=False) if self._widens else light
+        self._open(for_the_cpu(light) if self._widens or metadata.precision == "fp32" else light, weights, [_CPU])
+
+    def _open(self, light: onnx.ModelProto, weights: Arrays, providers: list[Any]) -> None:
+        """The weights go in as initializers, which it can lay out for its kernels, without being serialized."""
+        from onnxruntime import OrtValue
+
+        inputs, self._weights = list(light.graph.input), {}
+        del light.graph.input[:]
+        for info in inputs:
+            if (value := weights.get(info.name)) is None:
+                light.graph.input.append(info)
+                continue
+            code = info.type.tensor_type.elem_type
+            tensor = light.graph.initializer.add(name=info.name, data_type=code, dims=value.shape)
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            tensor.external_data.add(key="location", value="in-memory")
+            plain = value.view(f"u{value.itemsize}")  # it does not know NumPy's name for bf16
+            self._weights[info.name] = OrtValue.ortvalue_from_numpy_with_onnx_type(plain, code)
+        options = session_options()
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # leave the cores free between runs
+        options.add_external_initializers(list(self._weights), list(self._weights.values()))
+        self._session = onnxruntime_session(light, options, providers)
+
+    def run(self, feed: Arrays, out: Mapping[str, Buffer], profile: int = 0) -> dict[str, np.ndarray]:
+        session: Any = self._session
+        feed = {name: widened(value) if self._widens else value for name, value in feed.items()}
+        bound = {name: buffer for name, buffer in out.items() if not (self._widens and buffer.layout.itemsize == 2)}
+        others = [name for name in self._types if name not in bound]
+        try:
+            found = self._run_bound(feed, bound, others) if bound else session.run(others, feed)
+        except Exception as error:  # its exceptions share no base class
+            raise RunFailed(one_line(error)) from None
+        results = {
+            n: value.astype(self._types[n], copy=False) if self._widens else value for n, value in zip(others, found)
+        }
+        return deliver(results, {name: buffer for name, buffer in out.items() if name not in bound})
+
+    def _run_bound(self, feed: Arrays, bound: Mapping[str, Buffer], others: list[str]) -> list[np.ndarray]:
+        session: Any = self._session
+        binding = session.io_binding()
+        for name, value in feed.items():
+            binding.bind_cpu_input(name, value)
+        for name in others:
+            binding.bind_output(name)
+        for name, buffer in bound.items():
+            place = ("cpu", 0) if buffer.device is None else ("cuda", buffer.device)
+            code = helper.np_dtype_to_tensor_dtype(buffer.layout.dtype)
+            binding.bind_output(name, *place, code, buffer.layout.shape, buffer.address)
+        binding.synchronize_inputs()
+        session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+        return [value.numpy() for value in binding.get_outputs()[: len(others)]]

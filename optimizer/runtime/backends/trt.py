@@ -1,0 +1,194 @@
+"""Run a TensorRT engine. This file has not run against TensorRT: it follows NVIDIA's headers, bindings and samples.
+
+All contexts share one stream and one block for their inputs and outputs, and a lock lets one run at a time.
+"""
+
+import contextlib
+import importlib
+import importlib.util
+import threading
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trtfuse.plugins.launch.driver import cuda, use_device
+from trtfuse.plugins.launch.gpu import gpu_arch, require_gpu
+from trtfuse.plugins.register import register_plugins
+from trtfuse.plugins.tensorrt_log import make_logger
+
+from ...errors import Error, Unsupported, one_line
+from ...files import PathLike
+from ...formats.distributions import DISTRIBUTIONS, RTX, advice_for
+from ...formats.engine_metadata import EngineMetadata, read_engine_metadata
+from ...onnx_model.cpu_runner import Arrays
+from ..buffers import Buffer
+from .base import Backend
+from .trt_contexts import Contexts, LoadedEngine
+from .trt_memory import ALIGNMENT, DeviceBlock, Layout, PinnedPool
+
+# By TensorRT-RTX's name for why an engine cannot run.
+_INVALID = {
+    "VERSION_MISMATCH": "another version of TensorRT-RTX built it; build it again",
+    "OLD_CUDA_DRIVER": "the NVIDIA driver is too old; TensorRT-RTX's package needs one for CUDA 13",
+    "OLD_CUDA_RUNTIME": "the CUDA runtime is too old; TensorRT-RTX's package needs CUDA 13",
+    "INSUFFICIENT_GPU_MEMORY": "the GPU has too little memory",
+    "MALFORMED_ENGINE": "it is damaged; build it again",
+    "CUDA_ERROR": "the CUDA driver or runtime does not work; TensorRT-RTX's package needs a driver for CUDA 13",
+}
+
+
+class Engine(Backend):
+    """With `for_timing`, TensorRT-RTX compiles a new shape's kernels at once, and not in the background."""
+
+    ran, replays, lends_results = "engine", True, True
+    device: int
+
+    def __init__(self, path: PathLike, device: int = 0, for_timing: bool = False) -> None:
+        built = read_engine_metadata(path)
+        super().__init__(built.model, built.profiles)
+        trt = _matching_tensorrt(path, built, device)
+        self.device, self._is_rtx = device, built.distribution == RTX
+        self.on = f"{DISTRIBUTIONS[built.distribution]} {trt.__version__} on sm_{gpu_arch(device)}"
+        # TensorRT-RTX's own CUDA graphs hold addresses, so it keeps ours, and its results are copied on the GPU.
+        self.computes_in_place = not self._is_rtx
+        if "jit" in built.plugins.values():
+            register_plugins(built.plugins)
+        interface = built.model.interface
+        dtypes = {tensor.name: np.dtype(tensor.dtype) for tensor in (*interface.inputs, *interface.outputs)}
+        self._inputs = [tensor.name for tensor in interface.inputs]
+        self._loaded = LoadedEngine(self.on, [], dtypes, [tensor.name for tensor in interface.outputs])
+        self._block, self._pinned, self._lock = DeviceBlock(), PinnedPool(device), threading.Lock()
+        self._cleanup = contextlib.ExitStack()  # none of its callbacks may refer to `self`
+        self._release = weakref.finalize(self, _release, self._cleanup, self._lock, device)
+        try:
+            with use_device(device):
+                self._load(trt, path, built, for_timing)
+        except BaseException:
+            self._release()
+            raise
+
+    def _load(self, trt: Any, path: PathLike, built: EngineMetadata, for_timing: bool) -> None:
+        loaded, cleanup = self._loaded, self._cleanup
+        loaded.stream = int(cuda("cuStreamCreate", 0))  # it waits for the default stream, as DLPack needs
+        cleanup.callback(cuda, "cuStreamDestroy", loaded.stream)
+        cleanup.callback(self._block.free)
+        cleanup.callback(self._pinned.free)
+        logger = make_logger(trt, loaded.errors.append)
+        runtime, plan = trt.Runtime(logger), Path(path).read_bytes()
+        cleanup.callback(_unload, loaded, runtime, logger)
+        if self._is_rtx and (reasons := _why_invalid(trt, runtime, plan, built, self.device)) is not None:
+            reason = "; also, ".join(reasons or loaded.errors[:3]) or "it gave no reason"
+            raise Unsupported(f"TensorRT-RTX cannot run {path} here: {one_line(reason)}")
+        loaded.engine = loaded.check(runtime.deserialize_cuda_engine(plan), f"load {path}")
+        loaded.config = config = loaded.check(loaded.engine.create_runtime_config(), "make a runtime configuration")
+        if self._is_rtx:
+            from .rtx_cache import RuntimeCache
+
+            config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+            if for_timing:
+                eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+                config.dynamic_shapes_kernel_specialization_strategy = eager
+            cache = RuntimeCache(config, built.sha256, require_gpu(self.device).name)
+            loaded.check(config.set_runtime_cache(cache.handle), "take a runtime cache")
+            cleanup.callback(cache.save)  # by then it has the kernels for each shape that ran
+            self._contexts = Contexts(loaded, len(built.profiles), captures=False)
+            cache.save()
+        else:
+            config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+            size = max(ALIGNMENT, loaded.engine.device_memory_size_v2)
+            loaded.scratch = int(cuda("cuMemAlloc", size)), size
+            cleanup.callback(cuda, "cuMemFree", loaded.scratch[0])
+            # NonZero makes the host wait for a size, which a CUDA graph cannot hold.
+            self._contexts = Contexts(loaded, len(built.profiles), captures=built.model.varlen != "inside")
+        cleanup.callback(self._contexts.close)
+
+    def close(self) -> None:
+        self._release()
+
+    def run(self, feed: Arrays, out: Mapping[str, Buffer], profile: int = 0) -> dict[str, np.ndarray]:
+        on_gpu = {name: buffer for name, buffer in out.items() if buffer.device is not None}
+        with self._lock, use_device(self.device):
+            if not self._release.alive:
+                raise Error("the session is closed")
+            self._loaded.errors.clear()
+            shapes = {name: feed[name].shape for name in self._inputs}
+            context = self._contexts.choose(profile, shapes, may_replay=not on_gpu)
+            layout, stream = context.layout, self._loaded.stream
+            _require_fit(out, layout)
+            if layout.size > self._block.size:
+                self._block.grow(layout.size)
+            device = self._block.address
+            host, staged = self._pinned.borrow(layout.size if len(out) < len(layout.outputs) else layout.inputs_size)
+            for name, slot in layout.inputs.items():
+                slot.view(staged)[...] = feed[name]
+            addresses, in_place = layout.addresses(device), self._computed_in_place(on_gpu, layout)
+            try:
+                cuda("cuMemcpyAsync", device, host, layout.inputs_size, stream)
+                context.enqueue(addresses | in_place)
+                for name, slot in layout.outputs.items():
+                    if name not in out:
+                        cuda("cuMemcpyAsync", host + slot.offset, addresses[name], slot.nbytes, stream)
+                    elif name not in in_place:
+                        cuda("cuMemcpyAsync", out[name].address, addresses[name], out[name].layout.nbytes, stream)
+            finally:
+                cuda("cuStreamSynchronize", stream)
+        return {name: slot.view(staged) for name, slot in layout.outputs.items() if name not in out}
+
+    def _computed_in_place(self, on_gpu: Mapping[str, Buffer], layout: Layout) -> dict[str, int]:
+        """The addresses of the caller's buffers that the engine can write to itself."""
+        if not (on_gpu and self.computes_in_place):
+            return {}
+        return {
+            name: buffer.address
+            for name, buffer in on_gpu.items()
+            if buffer.layout.nbytes == layout.outputs[name].nbytes > 0 and buffer.address % ALIGNMENT == 0
+        }
+
+
+def _require_fit(out: Mapping[str, Buffer], layout: Layout) -> None:
+    """A buffer may take just the first rows of an output, whose others are a bucket's spare ones."""
+    for name, buffer in out.items():
+        slot = layout.outputs[name]
+        if buffer.layout.shape[1:] != slot.shape[1:] or buffer.layout.nbytes > slot.nbytes:
+            raise Error(f"out[{name!r}] has shape {list(buffer.layout.shape)}, and the output has {list(slot.shape)}")
+
+
+def _matching_tensorrt(path: PathLike, built: EngineMetadata, device: int) -> Any:
+    wanted = f"{path} was built by {DISTRIBUTIONS[built.distribution]} {built.version}"
+    installed = [name for name in DISTRIBUTIONS if importlib.util.find_spec(name)]
+    name = built.distribution if built.distribution in installed else next(iter(installed), None)
+    trt = importlib.import_module(name) if name else None
+    if trt is None or name != built.distribution or trt.__version__ != built.version:
+        here = f"{DISTRIBUTIONS[name]} {trt.__version__}" if trt and name else "no TensorRT"
+        raise Error(f"{wanted}, and this machine has {here}; install that version, or build the engine again")
+    arch, gpus = gpu_arch(device), ", ".join(built.gpus)
+    if arch is None:
+        raise Unsupported(f"running {path} needs an NVIDIA GPU ({gpus}), and this machine has none")
+    if name != RTX and f"sm_{arch}" not in built.gpus:
+        raise Error(f"{path} was built for {gpus}, and this GPU is sm_{arch}; build it again here")
+    return trt
+
+
+def _why_invalid(trt: Any, runtime: Any, plan: bytes, built: EngineMetadata, device: int) -> list[str] | None:
+    """None if TensorRT-RTX can run the engine. The list is empty if it tells only its logger why it cannot."""
+    validity, diagnostics = runtime.get_engine_validity(plan)
+    if validity != trt.EngineValidity.INVALID:
+        return None
+    arch = require_gpu(device).arch
+    other_gpu = f"it was built for {', '.join(built.gpus)}, and this GPU is sm_{arch}; {advice_for(arch)}"
+    words = _INVALID | {"UNSUPPORTED_CC": other_gpu}
+    flags = trt.EngineInvalidityDiagnostics.__members__
+    return [words.get(name, name) for name, flag in flags.items() if diagnostics & flag.value]
+
+
+def _unload(loaded: LoadedEngine, *_must_outlive_the_engine: object) -> None:
+    loaded.config = None
+    loaded.engine = None
+
+
+def _release(cleanup: contextlib.ExitStack, lock: threading.Lock, device: int) -> None:
+    with lock, contextlib.suppress(Error), use_device(device):  # after a fault on the GPU, every call fails
+        cleanup.close()

@@ -1,0 +1,190 @@
+"""Fit a request to an engine's profiles: split it where it is too large, and round each part up to a bucket."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trtfuse.passes.ir.packing import CU_SEQLENS, MAX_SEQLEN
+
+from ..errors import Error
+from ..formats.interface import TOKENS, DimExpr, Interface, TensorSpec
+from ..formats.profiles import Profile, Range, axis_ranges
+from .request import Request
+
+Axes = Mapping[str, Range]
+_STEPS = {TOKENS: 8, "batch": 4, "seq": 4}  # buckets from one power of two to the next
+_FINEST = {TOKENS: 16, "batch": 1, "seq": 16}
+_FINEST_COARSE = {TOKENS: 64, "batch": 1, "seq": 128}
+
+
+class Part(NamedTuple):
+    """Some consecutive sequences of a request."""
+
+    starts: dict[str, int]  # along "batch" and "tokens"
+    sizes: dict[str, int]
+    rounded: dict[str, int]
+    profile: int
+
+    def feed(self, request: Request) -> dict[str, np.ndarray]:
+        interface, feed = request.interface, {}
+        is_split = self.sizes != request.sizes
+        for spec in interface.inputs:
+            if interface.packing and spec.name == MAX_SEQLEN:
+                feed[spec.name] = np.zeros(self.rounded["seq"], np.int32)
+            elif interface.packing and spec.name == CU_SEQLENS:
+                feed[spec.name] = self._cu_seqlens(request.feed[CU_SEQLENS])
+            else:
+                value = request.feed[spec.name]
+                if is_split and spec.shape:
+                    value = value[self._window(spec, self.starts)]
+                feed[spec.name] = np.asarray(self._rounded_up(spec, value, interface), order="C")
+        return feed
+
+    def trim(self, output: TensorSpec, value: np.ndarray) -> np.ndarray:
+        return value if self.rounded == self.sizes or not output.shape else value[self._window(output, {})]
+
+    def _cu_seqlens(self, whole: np.ndarray) -> np.ndarray:
+        first, count = self.starts["batch"], self.sizes["batch"]
+        own = whole[first : first + count + 1] - whole[first] if first else whole[: count + 1]
+        if self.rounded["batch"] == count:
+            return own
+        return _extended(own, 0, self.rounded["batch"] + 1, own[-1])  # the further sequences are empty
+
+    def _rounded_up(self, spec: TensorSpec, value: np.ndarray, interface: Interface) -> np.ndarray:
+        for index, axis in enumerate(spec.shape or ()):
+            if isinstance(axis, str) and self.rounded[axis] > self.sizes[axis]:
+                if axis == "batch":  # the last row again, since a row of nothing but padding may make NaN
+                    fill: Any = value.take([-1], index)
+                else:
+                    fill = next((padding.fill for padding in interface.paddings if padding.input == spec.name), 0)
+                value = _extended(value, index, self.rounded[axis], fill)
+        return value
+
+    def _window(self, spec: TensorSpec, starts: Mapping[str, int]) -> tuple[slice, ...]:
+        window = []
+        for axis in spec.shape or ():
+            if isinstance(axis, str) and axis in self.sizes:
+                window.append(slice(starts.get(axis, 0), starts.get(axis, 0) + self.sizes[axis]))
+            else:
+                window.append(slice(None))
+        return tuple(window)
+
+
+def _extended(value: np.ndarray, axis: int, size: int, fill: Any) -> np.ndarray:
+    """`np.pad` does the same, and takes longer than all the rest of a small call."""
+    result = np.empty((*value.shape[:axis], size, *value.shape[axis + 1 :]), value.dtype)
+    before = (slice(None),) * axis
+    result[*before, : value.shape[axis]] = value
+    result[*before, value.shape[axis] :] = fill
+    return result
+
+
+@functools.lru_cache(maxsize=4096)
+def bucket(axis: str, size: int, coarse: bool = False) -> int:
+    """Where every layer reads packed rows, more sequences or a larger `max_seqlen` cost next to nothing.
+
+    `coarse` is for such a model. It leaves few enough shapes that nearly all calls replay a CUDA graph.
+    """
+    finest = _FINEST_COARSE[axis] if coarse else _FINEST[axis]
+    if coarse and axis != TOKENS:
+        while finest < size:
+            finest *= 4
+        return finest
+    step = max(finest, (1 << max(0, size.bit_length() - 1)) // _STEPS[axis])
+    return max(1, -(-size // step)) * step
+
+
+class Planner:
+    def __init__(self, interface: Interface, profiles: Sequence[Profile]) -> None:
+        self._interface, self._free = interface, free_axes_of(interface)
+        self._coarse = interface.packing is not None and not interface.pads_again
+        self._limits = [self._within_longest(axis_ranges(profile, interface)) for profile in profiles]
+
+    def split_request(self, request: Request, rounds: bool) -> list[Part]:
+        """`rounds` asks for buckets. Without it, a size only goes up to the least that its profile takes."""
+        limits = self._limits or [self._within_longest(dict.fromkeys(request.sizes, Range(1, 1, 2**31 - 2)))]
+        if whole := self._fitted({"batch": 0, TOKENS: 0}, request.sizes, limits, rounds):
+            return [whole]
+        if "batch" not in self._free:
+            raise _outside(request, request.sizes, limits)
+        return list(self._split(request, limits, rounds))
+
+    def _within_longest(self, axes: dict[str, Range]) -> Axes:
+        if "seq" in axes and self._interface.longest:
+            axes["seq"] = axes["seq"]._replace(most=min(axes["seq"].most, self._interface.longest))
+        return axes
+
+    def _fitted(
+        self, starts: dict[str, int], sizes: dict[str, int], limits: Sequence[Axes], rounds: bool
+    ) -> Part | None:
+        """In the profile whose usual sizes are nearest."""
+        fitting = [index for index, axes in enumerate(limits) if self._fits(sizes, axes)]
+        if not fitting:
+            return None
+        index = fitting[0] if len(fitting) == 1 else min(fitting, key=lambda index: _distance(sizes, limits[index]))
+        rounded = dict(sizes)
+        for axis, size in sizes.items():
+            if axis in self._free:
+                least, _, most = limits[index][axis]
+                rounded[axis] = min(most, max(least, bucket(axis, size, self._coarse) if rounds else size))
+        return Part(starts, sizes, rounded, index)
+
+    def _fits(self, sizes: Mapping[str, int], axes: Axes) -> bool:
+        for axis, size in sizes.items():
+            if size > axes[axis].most or (size < axes[axis].least and axis not in self._free):
+                return False
+        return True
+
+    def _split(self, request: Request, limits: Sequence[Axes], rounds: bool) -> Iterator[Part]:
+        """Each part takes as many sequences as some profile holds. Order is kept, so outputs are written in place."""
+        cu = request.feed[CU_SEQLENS].tolist() if request.interface.packing else None
+        start = 0
+        while start < request.sizes["batch"]:
+            part, sizes = None, request.sizes | ({"seq": 1} if cu else {})
+            starts = {"batch": start, TOKENS: cu[start] if cu else 0}
+            for stop in range(start + 1, request.sizes["batch"] + 1):
+                sizes = sizes | {"batch": stop - start}
+                if cu:
+                    sizes |= {TOKENS: cu[stop] - cu[start], "seq": max(sizes["seq"], cu[stop] - cu[stop - 1])}
+                if not (larger := self._fitted(starts, sizes, limits, rounds)):
+                    break
+                part = larger
+            if part is None:
+                raise _outside(request, sizes, limits)
+            yield part
+            start += part.sizes["batch"]
+
+
+def _distance(sizes: Mapping[str, int], axes: Axes) -> float:
+    return sum(abs(math.log(axes[axis].usual / max(1, size))) for axis, size in sizes.items())
+
+
+def free_axes_of(interface: Interface) -> set[str]:
+    """Those along which inputs can be cut or padded, and outputs put together again."""
+    axes = {"batch", "seq", TOKENS} if interface.packing else set(interface.free_axes)
+    for output in interface.outputs:
+        sizes: list[DimExpr] = [None] if output.shape is None else output.shape
+        if None in sizes or any(isinstance(size, str) and not size.isalpha() for size in sizes):
+            return set()
+        if sizes.count("batch") + sizes.count(TOKENS) != 1:
+            axes.discard("batch")
+    return axes
+
+
+def _outside(request: Request, sizes: Mapping[str, int], limits: Sequence[Axes]) -> Error:
+    def misses(axis: str) -> int:
+        return sum(not axes[axis].least <= sizes[axis] <= axes[axis].most for axes in limits)
+
+    axis = max(sizes, key=lambda axis: (all(sizes[axis] > axes[axis].most for axes in limits), misses(axis)))
+    inputs = request.interface.inputs
+    name = next(
+        (spec.name for spec in inputs if axis in (spec.shape or ()) and spec.name != MAX_SEQLEN), inputs[0].name
+    )
+    allowed = " or ".join(dict.fromkeys(f"{axes[axis].least} to {axes[axis].most}" for axes in limits))
+    fault = (
+        f"input {name!r} has {axis} {sizes[axis]}, which fits no profile of the engine: the allowed range is {allowed}"
+    )
+    return Error(f"{fault}; build it with a wider --{axis.rstrip('0123456789')}")

@@ -1,0 +1,40 @@
+"""Find the first tensor at which a result that failed verification leaves its source."""
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from ..compiler.pipeline import Pipeline
+from ..compiler.trials import Trial
+from ..onnx_model.cpu_runner import GraphRunner, RunFailed
+from .tolerance import distance
+
+
+def first_divergence(pipeline: Pipeline, trial: Trial, precision: str) -> str | None:
+    """Its name in the source, with the node that writes it there."""
+    graph, packing = pipeline.graph, pipeline.graph.packing
+    writers = {name: node for node in pipeline.source.proto.graph.node for name in node.output}
+    taps: dict[str, gs.Tensor] = {}
+    for node in graph.nodes():
+        for tensor in node.outputs:
+            if (name := graph.source_name(tensor)) in writers and graph.is_activation(tensor):
+                taps.setdefault(name or "", tensor)
+    given = packing.pack(trial.feed) if packing else trial.feed
+    try:
+        expected = GraphRunner(pipeline.source, list(taps)).run(
+            given if pipeline.source_varlen == "packed" else trial.feed
+        )
+        actual = GraphRunner(pipeline.with_taps({f"{name}/tap": tensor for name, tensor in taps.items()})).run(given)
+    except RunFailed:
+        return None
+    for name in taps:
+        want, got = (_real_rows(value, trial.real) for value in (expected[name], actual[f"{name}/tap"]))
+        has_padding = trial.real is not None and want is expected[name] and trial.real.shape[1] in want.shape
+        if want.size == got.size and not has_padding and distance(want, got.reshape(want.shape)).fault(precision):
+            return f"{name!r}, from {writers[name].op_type} node {writers[name].name!r}"
+    return None
+
+
+def _real_rows(value: np.ndarray, real: np.ndarray | None) -> np.ndarray:
+    if real is None or value.ndim < 2:
+        return value
+    return next((x[real] for x in (value, value.swapaxes(0, 1)) if x.shape[:2] == real.shape), value)

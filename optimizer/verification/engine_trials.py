@@ -1,0 +1,111 @@
+"""An engine as verification runs it, in this process or in a child.
+
+`build` uses the child. A bad kernel can crash its process, or leave CUDA unusable in it, and the build must outlive
+that to try the next target.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from trtfuse.passes.ir.packing import CU_SEQLENS
+from trtfuse.plugins.launch.worker import Worker, serve
+
+from ..errors import Error, Unsupported
+from ..files import PathLike
+from ..onnx_model.cpu_runner import Arrays, RunFailed
+from ..runtime.backends.base import Backend
+from ..runtime.backends.trt import Engine
+from ..runtime.backends.trt_contexts import CALLS_TO_REPLAY
+from ..runtime.bucketing import Planner
+from ..runtime.request import read_request
+from ..runtime.session import Session
+
+CHILD = [sys.executable, "-P", "-m", "trtfuse.verification.engine_trials"]
+
+
+class EngineTrials:
+    def __init__(self, engine: Backend) -> None:
+        self._engine, self._session = engine, Session(engine)
+        self._planner = Planner(engine.metadata.interface, engine.profiles)
+
+    def runs_on(self) -> str:
+        return self._engine.on
+
+    def takes(self, feed: Arrays) -> bool:
+        return self._engine.takes(feed) or self._session_takes(feed)
+
+    def run(self, feed: Arrays) -> Arrays:
+        """At the feed's own shapes if a profile covers them, and else padded or split as a session would."""
+        return self._engine.compute(feed) if self._engine.takes(feed) else self._session.run(feed)
+
+    def repeat(self, feed: Arrays) -> Arrays:
+        """As a session runs a shape that recurs. The earlier calls have other values, so a stale result shows."""
+        run = self._session.run if self._session_takes(feed) else self._engine.compute
+        other = {name: x[::-1] if x.ndim and name != CU_SEQLENS else x for name, x in feed.items()}
+        for _ in range(CALLS_TO_REPLAY):
+            run(other)
+        return run(feed)
+
+    def _session_takes(self, feed: Arrays) -> bool:
+        try:
+            self._planner.split_request(read_request(self._engine.metadata.interface, feed), rounds=False)
+        except Error:
+            return False
+        return True
+
+
+class _InChild:
+    """Has the methods of the child's `EngineTrials`. A crash, or a fault on the GPU, is a `RunFailed`."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return functools.partial(self._ask, method)
+
+    def _ask(self, *request: object) -> Any:
+        try:
+            return self._worker.ask(*request)
+        except Unsupported:
+            raise
+        except Error as error:
+            raise RunFailed(str(error)) from None
+
+
+@contextlib.contextmanager
+def trials_in_child(path: PathLike) -> Iterator[Any]:
+    """Yields what stands for an `EngineTrials`."""
+    worker = Worker(CHILD)
+    try:
+        child = _InChild(worker)
+        child.load(path)
+        yield child
+        child.close()
+    finally:
+        worker.stop()
+
+
+def handler() -> Callable[..., object]:
+    """The child's side of `_InChild`."""
+    engine: Engine
+    trials: EngineTrials
+
+    def handle(method: str, *arguments: Any) -> object:
+        nonlocal engine, trials
+        if method == "load":
+            engine = Engine(*arguments)
+            trials = EngineTrials(engine)
+            return None
+        if method == "close":
+            engine.close()  # which stores the kernels that TensorRT-RTX has compiled
+            return None
+        return getattr(trials, method)(*arguments)
+
+    return handle
+
+
+if __name__ == "__main__":
+    serve(handler())

@@ -1,0 +1,131 @@
+"""The indices that move rows between padded and packed form. They are computed once and serve every layer.
+
+Each is built when it is first asked for, and equal nodes are shared, so a graph holds only those that it reads.
+"""
+
+import numpy as np
+import onnx_graphsurgeon as gs
+from onnx import TensorProto
+
+from ..ir.graph import Graph
+
+
+class Rows:
+    """From lengths. Uses no op whose shape depends on data, so TensorRT-RTX can build it."""
+
+    def __init__(self, graph: Graph, cu_seqlens: gs.Tensor, max_seqlen: gs.Tensor, per_token: gs.Tensor) -> None:
+        self._add, self.cu_seqlens, self.max_seqlen, self._per_token = graph.add, cu_seqlens, max_seqlen, per_token
+
+    def pad(self, packed: gs.Tensor) -> gs.Tensor:
+        """[tokens, ...] to [batch, seq, ...]. Padding repeats some real row."""
+        return self._add("Gather", packed, self.source, axis=0)
+
+    def pack(self, padded: gs.Tensor, rest: tuple[int, ...]) -> gs.Tensor:
+        return self._add("Gather", self._add("Reshape", padded, [-1, *rest]), self.place, axis=0)
+
+    @property
+    def batch(self) -> gs.Tensor:
+        """int64 [1], as is `seq`."""
+        return self._add("Sub", self._add("Shape", self.cu_seqlens), [1])
+
+    @property
+    def seq(self) -> gs.Tensor:
+        return self._add("Shape", self.max_seqlen)
+
+    @property
+    def real(self) -> gs.Tensor:
+        """bool [batch, seq]"""
+        return self._add("Less", self._rows, self._add("Unsqueeze", self._ends, [1]))
+
+    @property
+    def source(self) -> gs.Tensor:
+        """[batch, seq]: the packed row of each place, or any valid row where it is padding."""
+        return self._add("Where", self.real, self._rows, 0)
+
+    @property
+    def column(self) -> gs.Tensor:
+        """[tokens]: where each packed row stands in its sequence, or any valid column for a spare row."""
+        add = self._add
+        return add(
+            "Min",
+            add("Sub", self._token, add("Gather", self._starts, self._sequence, axis=0)),
+            add("Sub", self.seq, [1]),
+        )
+
+    @property
+    def place(self) -> gs.Tensor:
+        """[tokens]: likewise in the flattened [batch, seq]."""
+        return self._add("Add", self._add("Mul", self._sequence, self.seq), self.column)
+
+    @property
+    def members(self) -> gs.Tensor:
+        """bool [batch, tokens]: which rows are each sequence's."""
+        add = self._add
+        starts, ends = (add("Unsqueeze", x, [1]) for x in (self._starts, self._ends))
+        return add("And", add("GreaterOrEqual", self._token, starts), add("Less", self._token, ends))
+
+    @property
+    def used(self) -> gs.Tensor:
+        """bool [tokens]: which rows belong to a sequence, and are not spare ones."""
+        return self._add("Less", self._token, self._add("Gather", self._ends, [-1], axis=0))
+
+    @property
+    def _starts(self) -> gs.Tensor:
+        return self._add("Slice", self._add("Cast", self.cu_seqlens, to=TensorProto.INT64), [0], [-1])
+
+    @property
+    def _ends(self) -> gs.Tensor:
+        return self._add(
+            "Slice", self._add("Cast", self.cu_seqlens, to=TensorProto.INT64), [1], [np.iinfo(np.int32).max]
+        )
+
+    @property
+    def _rows(self) -> gs.Tensor:
+        return self._add("Add", self._add("Unsqueeze", self._starts, [1]), self._count_to(self.seq))
+
+    @property
+    def _token(self) -> gs.Tensor:
+        return self._count_to(self._add("Shape", self._per_token, end=1))
+
+    @property
+    def _sequence(self) -> gs.Tensor:
+        """[tokens]: how many sequences end before each row. The last one is not counted, so it takes the spare rows."""
+        add = self._add
+        others = add("Concat", add("Slice", self._ends, [0], [-1]), [np.iinfo(np.int32).max], axis=0)  # never empty
+        ended = add("Cast", add("GreaterOrEqual", add("Unsqueeze", self._token, [1]), others), to=TensorProto.INT32)
+        return add("Cast", add("ReduceSum", ended, [1], keepdims=0), to=TensorProto.INT64)
+
+    def _count_to(self, size: gs.Tensor) -> gs.Tensor:
+        return self._add("Range", 0, self._add("Squeeze", size, [0]), 1)
+
+
+class MaskedRows(Rows):
+    """From an int32 [batch, seq] mask of 0 and 1, with padding anywhere."""
+
+    def __init__(self, graph: Graph, mask: gs.Tensor) -> None:
+        add, zero = graph.add, np.int32(0)
+        self._mask, self._flat = mask, add("Reshape", mask, [-1])
+        # With no real token at all, every row is kept as a spare one: there must be a row for `source` to name.
+        kept = add("Or", add("Greater", self._flat, zero), add("Equal", add("ReduceSum", self._flat), zero))
+        ends = add("CumSum", add("ReduceSum", mask, [1], keepdims=0), zero)
+        cu_seqlens = add("Concat", np.zeros(1, np.int32), ends, axis=0)
+        max_seqlen = add("Gather", mask, 0, axis=0)  # any int32 vector as long as the padded length
+        super().__init__(graph, cu_seqlens, max_seqlen, add("Reshape", add("NonZero", kept), [-1]))
+
+    @property
+    def real(self) -> gs.Tensor:
+        return self._add("Greater", self._mask, np.int32(0))
+
+    @property
+    def source(self) -> gs.Tensor:
+        add, zero = self._add, np.int32(0)
+        flat = add("Max", add("Sub", add("CumSum", self._flat, zero), np.int32(1)), zero)
+        return add("Reshape", flat, add("Shape", self._mask))
+
+    @property
+    def place(self) -> gs.Tensor:
+        return self._per_token
+
+    @property
+    def column(self) -> gs.Tensor:
+        return self._add("Sub", self.place, self._add("Mul", self._add("Div", self.place, self.seq), self.seq))

@@ -1,0 +1,1 @@
+"""Passes that rewrite standard ops into one spelling, still in standard ops."""

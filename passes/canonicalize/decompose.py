@@ -1,0 +1,128 @@
+"""Gemm, Einsum, Attention and RotaryEmbedding  ->  MatMul and plain ops, so that the fusions meet one spelling."""
+
+import math
+import string
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from ..analysis.dims import reshape, size_tensor
+from ..analysis.views import BY_HEAD, transpose
+from ..ir.declined import Declined
+from ..ir.graph import Graph
+from ..ir.traversal import optional_input
+
+
+def expand_products(graph: Graph) -> None:
+    graph.rewrite(graph.nodes("Gemm"), _gemm)
+    graph.rewrite(graph.nodes("RotaryEmbedding"), _rotary)
+    graph.rewrite(graph.nodes("Einsum"), _einsum, family="FullyConnected")
+    graph.rewrite(graph.nodes("Attention"), _attention, family="FusedAttention")
+
+
+def _rotary(graph: Graph, node: gs.Node) -> None:
+    """As plain ops it is seen to treat each token alone, so padding can be removed around it."""
+    add, (x, cos, sin), positions = graph.add, node.inputs[:3], optional_input(node, 3)
+    is_flat = graph.rank(x) == 3
+    by_token = add("Reshape", x, [0, 0, node.attrs["num_heads"], -1]) if is_flat else transpose(graph, x, BY_HEAD)
+    head_size = graph.shapes(by_token)[0][-1]
+    half = (node.attrs.get("rotary_embedding_dim") or head_size) // 2
+    if node.attrs.get("interleaved") or 2 * half != head_size:
+        return
+    cos, sin = (add("Unsqueeze", t if positions is None else add("Gather", t, positions), [2]) for t in (cos, sin))
+    first, second = add("Slice", by_token, [0], [half], [-1]), add("Slice", by_token, [half], [head_size], [-1])
+    real = add("Sub", add("Mul", first, cos), add("Mul", second, sin))
+    turned = add("Concat", real, add("Add", add("Mul", first, sin), add("Mul", second, cos)), axis=-1)
+    graph.replace(node.outputs[0], add("Reshape", turned, [0, 0, -1]) if is_flat else transpose(graph, turned, BY_HEAD))
+
+
+def _gemm(graph: Graph, node: gs.Node) -> None:
+    a, b = (transpose(graph, x, (1, 0)) if node.attrs.get(f"trans{n}") else x for n, x in zip("AB", node.inputs))
+    alpha = node.attrs.get("alpha", 1)
+    stored = isinstance(b, gs.Constant)
+    result = (
+        graph.add("MatMul", a, graph.scaled(b, alpha)) if stored else graph.scaled(graph.add("MatMul", a, b), alpha)
+    )
+    if (c := optional_input(node, 2)) is not None and node.attrs.get("beta", 1):
+        result = graph.add("Add", result, graph.scaled(c, node.attrs.get("beta", 1)))
+    graph.replace(node.outputs[0], result)
+
+
+def _einsum(graph: Graph, node: gs.Node) -> None:
+    if len(node.inputs) != 2:
+        return
+    left, right, out = _subscripts(graph, node)
+    a, b = node.inputs
+    if any(len(set(term)) < len(term) for term in (left, right)) or (set(left) ^ set(right)) - set(out):
+        raise Declined(f"{node.attrs['equation']!r} takes a diagonal or sums one operand, so it is no matrix product")
+    if isinstance(a, gs.Constant) or (not isinstance(b, gs.Constant) and out[-1:] not in right):
+        a, b, left, right = b, a, right, left
+    size = dict(zip(left, zip(*graph.shapes(a))))
+    if any(size.setdefault(letter, sizes) != sizes for letter, sizes in zip(right, zip(*graph.shapes(b)))):
+        raise Declined(f"{node.attrs['equation']!r} broadcasts a labelled axis")
+    batch = [x for x in out if x in left and x in right]
+    rows, columns = [x for x in out if x not in right], [x for x in out if x not in left]
+    summed = [x for x in left if x not in out]
+
+    def shaped(tensor: gs.Tensor, groups: list[list[str]]) -> gs.Tensor:
+        probes = range(len(graph.probes))
+        return reshape(graph, tensor, tuple(tuple(math.prod(size[x][p] for x in g) for g in groups) for p in probes))
+
+    def operand(tensor: gs.Tensor, term: str, groups: list[list[str]]) -> gs.Tensor:
+        return shaped(transpose(graph, tensor, [term.index(x) for group in groups for x in group]), groups)
+
+    lead = [[x] for x in batch]
+    row_groups = [[x] for x in rows] if rows and not batch else [rows]  # a projection keeps its input's rank
+    product = graph.add(
+        "MatMul", operand(a, left, [*lead, *row_groups, summed]), operand(b, right, [*lead, summed, columns])
+    )
+    order = batch + rows + columns
+    graph.replace(
+        node.outputs[0], transpose(graph, shaped(product, [[x] for x in order]), [order.index(x) for x in out])
+    )
+
+
+def _subscripts(graph: Graph, node: gs.Node) -> tuple[str, str, str]:
+    """The equation's three terms, with letters in place of an ellipsis."""
+    equation = node.attrs["equation"].replace(" ", "")
+    given_terms, arrow, out = equation.partition("->")
+    terms = given_terms.split(",")
+    counts = [graph.rank(x) - len(term.replace("...", "")) for x, term in zip(node.inputs, terms)]
+    spare = "".join(x for x in string.ascii_letters if x not in equation)[: max(counts)]
+    left, right = (term.replace("...", spare[len(spare) - count :]) for term, count in zip(terms, counts))
+    once = "".join(sorted(x for x in given_terms if x.isalpha() and given_terms.count(x) == 1))
+    return left, right, out.replace("...", spare) if arrow else spare + once
+
+
+def _attention(graph: Graph, node: gs.Node) -> None:
+    if any(t.name for t in node.inputs[4:]) or any(t.outputs or graph.is_output(t) for t in node.outputs[1:]):
+        raise Declined("it has a key-value cache or returns its scores; export it without them")
+    if node.attrs.get("softcap"):
+        raise Declined("it caps its scores with a tanh, which the kernel does not do")
+    flat = graph.rank(node.inputs[0]) == 3
+
+    def by_head(x: gs.Tensor, heads: str) -> gs.Tensor:
+        return transpose(graph, graph.add("Reshape", x, [0, 0, node.attrs[heads], -1]), (0, 2, 1, 3)) if flat else x
+
+    q, k, v = map(by_head, node.inputs[:3], ("q_num_heads", "kv_num_heads", "kv_num_heads"))
+    (_, heads, queries, head_size), (_, kv_heads, keys, _) = (list(zip(*graph.shapes(x))) for x in (q, k))
+    if heads != kv_heads:
+        raise Declined(f"its {heads[0]} query heads share {kv_heads[0]} key heads, which the kernel does not do")
+    dtype = graph.dtype(q)
+    zero, hidden = graph.constant(0, dtype), graph.constant(-np.inf, dtype)
+    scale = graph.constant(node.attrs.get("scale") or head_size[0] ** -0.5, dtype)
+    scores = graph.add("Mul", graph.add("MatMul", q, transpose(graph, k, (0, 1, 3, 2))), scale)
+    if (mask := optional_input(node, 3)) is not None:
+        scores = (
+            graph.add("Where", mask, scores, hidden)
+            if graph.dtype(mask).kind == "b"
+            else graph.add("Add", scores, mask)
+        )
+    if node.attrs.get("is_causal"):
+        query, key = (graph.add("Range", 0, graph.add("Squeeze", size_tensor(graph, n)), 1) for n in (queries, keys))
+        scores = graph.add("Where", graph.add("LessOrEqual", key, graph.add("Unsqueeze", query, [1])), scores, hidden)
+    weights = graph.add("Softmax", scores, axis=-1)
+    context = graph.add("MatMul", graph.add("Where", graph.add("IsNaN", weights), zero, weights), v)
+    if flat:
+        context = graph.add("Reshape", transpose(graph, context, (0, 2, 1, 3)), [0, 0, -1])
+    graph.replace(node.outputs[0], context)

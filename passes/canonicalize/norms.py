@@ -1,0 +1,183 @@
+"""Any spelling of a norm over the last axis  ->  LayerNormalization(x, gamma, beta) or RMSNormalization(x, gamma).
+
+The subgraph around a square root is run in float64. Large rows give gamma and beta, tiny rows give epsilon, and
+rows of every size in between must then agree.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from ..analysis.dims import reshape
+from ..ir.declined import Declined
+from ..ir.graph import Graph
+from ..ir.probe import Probe
+from ..ir.traversal import (
+    ELEMENTWISE,
+    LAYOUTS,
+    NORMS,
+    REDUCTIONS,
+    RESHAPES,
+    Level,
+    ancestors,
+    optional_input,
+    producer,
+    readers,
+)
+
+_STATISTICS = REDUCTIONS | {"GlobalAveragePool"}
+_PARTS = (ELEMENTWISE | LAYOUTS | _STATISTICS | {"Expand", "BatchNormalization"}) - {"Cast"}
+_MAX_NODES = 64
+
+
+class _Norm(NamedTuple):
+    centred: bool
+    gamma: np.ndarray
+    beta: np.ndarray
+    epsilon: float
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        x = x - x.mean(-1, keepdims=True) if self.centred else x
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + self.epsilon) * self.gamma + self.beta
+
+
+def canonical_norms(graph: Graph) -> None:
+    graph.rewrite(
+        [n for n in graph.nodes("Sqrt", "Pow", "BatchNormalization") if _is_root(graph, n)], _rewrite, "SkipNorm"
+    )
+    graph.rewrite(graph.nodes(*NORMS), _complete)
+
+
+def _is_root(graph: Graph, node: gs.Node) -> bool:
+    """Whether the node takes the square root of an activation."""
+    if node.op == "Pow":
+        exponent = node.inputs[1]
+        if not isinstance(exponent, gs.Constant) or not np.all(abs(exponent.values) == 0.5):
+            return False
+    return node.op in ("Sqrt", "Pow", "BatchNormalization") and graph.is_activation(_radicand(node))
+
+
+def _radicand(root: gs.Node) -> gs.Tensor:
+    return root.inputs[4 if root.op == "BatchNormalization" else 0]
+
+
+def _rewrite(graph: Graph, root: gs.Node) -> None:
+    starts = _starts(graph, root)
+    if not any(tensor.inputs and tensor.inputs[0].op in _STATISTICS for tensor in starts):
+        return
+    for x in reversed(starts):
+        ends = _ends(graph, root, x)
+        for y in reversed(ends):
+            if norm := _fit(graph, x, y):
+                while (node := producer(y, *RESHAPES)) is not None and any(node.inputs[0] is end for end in ends):
+                    y = node.inputs[0]  # others may read the norm before it is reshaped
+                graph.replace(y, reshape(graph, _emit(graph, x, norm), graph.shapes(y)))
+                return
+    raise Declined("it is part of a norm that is neither LayerNorm nor RMSNorm over the last axis")
+
+
+def _is_part(graph: Graph, node: gs.Node, root: gs.Node) -> bool:
+    return node.op in _PARTS and not node.domain and (node is root or not _is_root(graph, node))
+
+
+def _starts(graph: Graph, root: gs.Node) -> list[gs.Tensor]:
+    """The activations that lead to the root, nearest first, up to where two unrelated ones meet."""
+    found = [_radicand(root)]
+    for tensor in found:
+        node = producer(tensor)
+        if node is not None and _is_part(graph, node, root) and len(found) < _MAX_NODES // 2:
+            found += [t for t in node.inputs if graph.is_activation(t) and not any(t is known for known in found)]
+    order = {
+        id(t): i
+        for i, node in enumerate(ancestors(found, lambda t: not any(t is f for f in found)))
+        for t in node.outputs
+    }
+    return sorted(found, key=lambda tensor: -order.get(id(tensor), -1))
+
+
+def _ends(graph: Graph, root: gs.Node, x: gs.Tensor) -> list[gs.Tensor]:
+    """The tensors of x's size that follow the root and are computed from x alone."""
+    region, inside, after = [x], {id(x)}, set[int]()
+    for tensor in region:
+        for node in readers(tensor):
+            closed = all(id(t) in inside or graph.levels.of(t) <= Level.SHAPE for t in node.inputs)
+            if (
+                closed
+                and _is_part(graph, node, root)
+                and id(node.outputs[0]) not in inside
+                and len(region) < _MAX_NODES
+            ):
+                region += node.outputs
+                inside.update(map(id, node.outputs))
+                if node is root or any(id(t) in after for t in node.inputs):
+                    after.update(map(id, node.outputs))
+    if not after or not graph.rank(x) or len({shape[-1] for shape in graph.shapes(x)}) > 1:
+        return []
+    sizes = [(np.prod(shape), shape[-1]) for shape in graph.shapes(x)]
+    return [y for y in region if id(y) in after and [(np.prod(s), *s[-1:]) for s in graph.shapes(y)] == sizes]
+
+
+def _in_float64(probe: Probe, x: gs.Tensor, y: gs.Tensor) -> Callable[[np.ndarray], np.ndarray]:
+    def widen(node: gs.Node, tensor: gs.Tensor, value: np.ndarray) -> np.ndarray:
+        return value.astype(np.float64) if value.dtype.kind == "f" else value
+
+    return lambda rows: probe.evaluate([y], [(x, rows.reshape(probe.shape(x)))], widen)[0].reshape(rows.shape)
+
+
+def _rows(probe: Probe, x: gs.Tensor, rng: np.random.Generator) -> np.ndarray:
+    """Rows with mean 0 and variance 1, and no element near 0."""
+    *lead, width = probe.shape(x)
+    rows = rng.uniform(1, 2, (int(np.prod(lead)), width)) * np.resize([1, -1], width)
+    rows -= rows.mean(-1, keepdims=True)
+    return rows / rows.std(-1, keepdims=True)
+
+
+def _fit(graph: Graph, x: gs.Tensor, y: gs.Tensor) -> _Norm | None:
+    if graph.dtype(x) != np.float32 or graph.shapes(x)[0][-1] < 2:
+        return None
+    rng, tiny, huge = np.random.default_rng(0), 1e-5, 1e7
+    run, unit = _in_float64(graph.probes[0], x, y), _rows(graph.probes[0], x, rng)
+    with np.errstate(all="ignore"):
+        up, down = run(unit * huge)[0], run(unit * -huge)[0]
+        beta, gamma = (up + down) / 2, (up - down) / 2 / unit[0]
+        best = np.argmax(abs(gamma))
+        shrink = (run(unit * tiny)[0, best] - beta[best]) / gamma[best] / unit[0, best]
+        epsilon = tiny**2 * (shrink**-2 - 1)
+        centred = np.allclose(run((unit + 1) * huge)[0], up)
+        if not (np.isfinite([*gamma, *beta, epsilon]).all() and gamma[best] and epsilon > -1e-20):
+            return None
+        norm = _Norm(centred, gamma, np.where(abs(beta) < 1e-12, 0, beta), float(np.float32(max(epsilon, 0))))
+        for turn, probe in enumerate(graph.probes[:3]):
+            rows = _rows(probe, x, rng)
+            rows = rng.normal(size=rows.shape) + rng.normal(size=(len(rows), 1))
+            # Among them the size at which epsilon counts most.
+            rows *= np.resize(np.roll([norm.epsilon**0.5 or 1, 1, 1e-2, 1e3, 1e-4, 1e-6], -turn), len(rows))[:, None]
+            if not np.allclose(_in_float64(probe, x, y)(rows), norm(rows), rtol=1e-6, atol=1e-6 * abs(gamma[best])):
+                return None
+    return norm
+
+
+def _emit(graph: Graph, x: gs.Tensor, norm: _Norm) -> gs.Tensor:
+    gamma, beta = norm.gamma.astype(np.float32), norm.beta.astype(np.float32)
+    if norm.centred:
+        return graph.add("LayerNormalization", x, gamma, beta, axis=-1, epsilon=norm.epsilon)
+    y = graph.add("RMSNormalization", x, gamma, axis=-1, epsilon=norm.epsilon)
+    return graph.add("Add", y, beta) if beta.any() else y
+
+
+def _complete(graph: Graph, node: gs.Node) -> None:
+    """Give a norm over the last axis full-width weights, and a LayerNorm its beta."""
+    x, width = node.inputs[0], graph.shapes(node.inputs[0])[0][-1]
+    if node.attrs.get("axis", -1) not in (-1, graph.rank(x) - 1):
+        return
+    weights = []
+    for tensor in node.inputs[1 : 3 if optional_input(node, 2) else 2]:
+        value = graph.fixed(tensor)
+        if value is None or (value.size != 1 and (value.size, value.shape[-1]) != (width, width)):
+            return
+        weights.append(tensor if tensor.shape == (width,) else np.broadcast_to(value.ravel(), width))
+    if node.op == "LayerNormalization" and len(weights) == 1:
+        weights.append(np.zeros(width, graph.dtype(x)))
+    graph.replace(node.outputs[0], graph.add(node.op, x, *weights, axis=-1, epsilon=node.attrs.get("epsilon", 1e-5)))

@@ -1,0 +1,54 @@
+"""Fold constants, merge equal nodes, and drop nodes that change nothing."""
+
+import numpy as np
+import onnx_graphsurgeon as gs
+from onnx import helper
+
+from ..ir.graph import Graph
+from ..ir.traversal import is_op, optional_input
+
+# Op: the operand that leaves the other as it is, and the places where it may stand.
+_NEUTRAL = {"Add": (0, (0, 1)), "Sub": (0, (1,)), "Mul": (1, (0, 1)), "Div": (1, (1,))}
+
+
+def simplify(graph: Graph) -> None:
+    graph.rewrite(graph.nodes(), _simplify)
+
+
+def _simplify(graph: Graph, node: gs.Node) -> None:
+    for index, tensor in enumerate(node.inputs):
+        if isinstance(tensor, gs.Constant) and tensor.values.size <= 64:  # so that twins read the same tensor
+            shared = graph.constant(tensor.values, name=tensor.name)
+            if shared is not tensor:
+                node.inputs[index] = shared
+    same = _unchanged_input(graph, node)
+    for old, new in zip(
+        node.outputs, [same] if same is not None else graph.folded(node) or graph.find_duplicate(node) or []
+    ):
+        graph.replace(old, new)
+
+
+def _unchanged_input(graph: Graph, node: gs.Node) -> gs.Tensor | None:
+    if is_op(node, "Identity"):
+        return node.inputs[0]
+    if is_op(node, "Dropout"):
+        training = optional_input(node, 2)
+        is_off = training is None or (isinstance(training, gs.Constant) and not training.values)
+        return node.inputs[0] if is_off else None
+    if not graph.probes or node.domain:
+        return None
+    if node.op == "Concat":  # exporters append K and V to an empty cache
+        parts = [tensor for tensor in node.inputs if not isinstance(tensor, gs.Constant) or tensor.values.size]
+        return parts[0] if len(parts) == 1 and graph.shapes(parts[0]) == graph.shapes(node.outputs[0]) else None
+    if node.op == "Cast":
+        to = helper.tensor_dtype_to_np_dtype(node.attrs["to"])
+        return node.inputs[0] if graph.dtype(node.inputs[0]) == to else None
+    if node.op == "CastLike":
+        x, to = node.inputs[0], graph.dtype(node.inputs[1])
+        return x if graph.dtype(x) == to else graph.cast(x, to)
+    neutral, places = _NEUTRAL.get(node.op, (0, ()))
+    for place in places:
+        operand, x = node.inputs[place], node.inputs[1 - place]
+        if isinstance(operand, gs.Constant) and operand.values.size == 1 and np.all(operand.values == neutral):
+            return x if graph.rank(x) >= operand.values.ndim else None
+    return None

@@ -1,0 +1,1 @@
+"""Passes that replace standard ops with fused ops."""

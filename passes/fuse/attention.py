@@ -1,0 +1,195 @@
+"""softmax(scale * Q @ K^T + bias) @ V  ->  FusedAttention(q, k, v, ...)
+
+The operands of the two products are laid out as [batch, seq, heads * head_size] with new nodes, whatever led to
+them. `collapse_layouts` then cancels those nodes against the source's own.
+"""
+
+import math
+
+import numpy as np
+import onnx_graphsurgeon as gs
+from onnx import TensorProto
+
+from trtfuse.plugins.ops.attention import MAX_HEAD_SIZE, FusedAttention
+from trtfuse.plugins.ops.catalog import fused_op
+
+from ..analysis.dims import Dim, axis_sizes, expand, fit, reshape
+from ..analysis.masks import (
+    HIDDEN,
+    Mask,
+    hidden_padding,
+    is_exact,
+    mask_tensor,
+    name_mask,
+    padding_of,
+)
+from ..analysis.padding_reach import padded_queries_count
+from ..analysis.views import is_layout, transpose
+from ..ir.declined import Declined
+from ..ir.graph import Graph, ProbedShapes, require_float
+from ..ir.signature import Padding
+from ..ir.traversal import is_op, producer
+from .attention_match import (
+    ScoreOp,
+    factor,
+    feeds_a_product,
+    is_transposed,
+    replay_bias,
+    steps_from_product,
+    weights_to_product,
+)
+
+_Names = dict[tuple[int, ProbedShapes], tuple[gs.Tensor, Mask | None]]  # layers share one bias, so it is named once
+
+
+def fuse_attention(graph: Graph) -> None:
+    names: _Names = {}
+    graph.rewrite([node for node in graph.nodes("Softmax") if feeds_a_product(graph, node)], _over_last_axis)
+    candidates = [node for node in graph.nodes("Softmax") if feeds_a_product(graph, node)]
+    graph.rewrite(candidates, lambda graph, softmax: _fuse(graph, softmax, names), family="FusedAttention")
+    for node in graph.nodes():
+        if isinstance(op := fused_op(node.domain, node.op), FusedAttention) and op.padding == "Masked":
+            _record(graph, padding_of(graph, node.inputs[3]))
+
+
+def _over_last_axis(graph: Graph, softmax: gs.Node) -> None:
+    """Scores may be laid out as [keys, queries]."""
+    rank = graph.rank(softmax.inputs[0])
+    if rank > 2 and softmax.attrs.get("axis", -1) % rank == rank - 2:
+        graph.replace(softmax.outputs[0], _swap(graph, graph.add("Softmax", _swap(graph, softmax.inputs[0]), axis=-1)))
+
+
+def _record(graph: Graph, padding: Padding | None) -> None:
+    if padding and all(known.input != padding.input for known in graph.signature.paddings):
+        graph.signature.paddings.append(padding)
+
+
+def _fuse(graph: Graph, softmax: gs.Node, names: _Names) -> None:
+    scores = softmax.inputs[0]
+    require_float(graph, scores)
+    if softmax.attrs.get("axis", -1) not in (-1, graph.rank(scores) - 1):
+        raise Declined("its softmax does not run over the keys")
+    steps = steps_from_product(graph, scores)
+    if any(graph.only_reader(step.node.outputs[0]) is None for step in steps):
+        raise Declined("its scores are an output or have another reader; export without attention outputs")
+    weights = weights_to_product(graph, softmax)
+    first, second = steps[0].node, weights.product
+    if min(graph.rank(tensor) for tensor in (*first.inputs, *second.inputs)) < 3:
+        raise Declined("its products have no batch axis")
+    # As the right operand, the weights are transposed, and so are V and the result.
+    flipped = is_transposed(graph, [ScoreOp(softmax), *map(ScoreOp, weights.nodes)])
+    if flipped != bool(weights.place):
+        raise Declined("its second product sums over the queries, not the keys")
+
+    (left, left_scale), (right, right_scale) = (_without_scalars(graph, x) for x in first.inputs)
+    q, k = (_swap(graph, right), left) if is_transposed(graph, steps) else (left, _swap(graph, right))
+    v = _swap(graph, second.inputs[0]) if flipped else second.inputs[1]
+    shapes, head_size = _score_shapes(graph, q, k, v), graph.shapes(q)[0][-1]
+    scale = left_scale * right_scale * math.prod(factor(graph, step) for step in steps)
+
+    op, extras, mask = _masking(graph, softmax, steps, weights.zeroed, shapes, names)
+    attrs = {"heads": shapes[0][1], "head_size": head_size, "scale": scale, "before": mask.before, "after": mask.after}
+    qkv = [_by_token(graph, x, shapes) for x in (q, k, v)]
+    (context,) = graph.add_fused(op, [*qkv, *extras], **attrs, q_offset=0, k_offset=0, v_offset=0)
+    context = transpose(graph, graph.add("Reshape", context, [0, 0, shapes[0][1], head_size]), (0, 2, 1, 3))
+    context = _swap(graph, context) if flipped else context
+    graph.replace(second.outputs[0], reshape(graph, context, graph.shapes(second.outputs[0])))
+
+
+def _swap(graph: Graph, tensor: gs.Tensor) -> gs.Tensor:
+    rank = graph.rank(tensor)
+    return transpose(graph, tensor, [*range(rank - 2), rank - 1, rank - 2])
+
+
+def _without_scalars(graph: Graph, tensor: gs.Tensor) -> tuple[gs.Tensor, float]:
+    """The tensor with the scalar factors taken out of its layout chain, and their product."""
+    node = producer(tensor)
+    if node is not None and is_op(node, "Mul", "Div"):
+        for place in (0, 1) if node.op == "Mul" else (0,):
+            if graph.scalar(node.inputs[1 - place]) and graph.rank(node.inputs[place]) == graph.rank(tensor):
+                inner, scale = _without_scalars(graph, node.inputs[place])
+                return inner, scale * factor(graph, ScoreOp(node, place))
+    if node is not None and is_layout(graph, node):
+        inner, scale = _without_scalars(graph, node.inputs[0])
+        if inner is not node.inputs[0]:
+            return graph.clone(node, [inner, *node.inputs[1:]])[node.outputs.index(tensor)], scale
+    return tensor, 1.0
+
+
+def _score_shapes(graph: Graph, q: gs.Tensor, k: gs.Tensor, v: gs.Tensor) -> ProbedShapes:
+    """[batch, heads, queries, keys] at each probe, from operands shaped [..., seq, head_size]."""
+    leads = {tuple(math.prod(shape[:-2]) for shape in graph.shapes(x)) for x in (q, k, v)}
+    if len(leads) > 1:
+        raise Declined("its queries share keys or values between heads, which the kernel does not do")
+    head_sizes = {shape[-1] for x in (q, k, v) for shape in graph.shapes(x)}
+    if len(head_sizes) > 1 or max(head_sizes) > MAX_HEAD_SIZE:
+        raise Declined(f"its head sizes are {sorted(head_sizes)}; the kernel needs one size, up to {MAX_HEAD_SIZE}")
+    (lead,) = leads
+    dim = fit(graph, lead)
+    if dim is None or len(dim.axes) > 1:
+        raise Declined("its number of heads changes with the input's size, as in chunked attention")
+    batches = axis_sizes(graph, dim.axes[0]) if dim.axes else (_static_batch(graph, q, dim),) * len(lead)
+    return tuple((b, n // b, qs[-2], ks[-2]) for b, n, qs, ks in zip(batches, lead, graph.shapes(q), graph.shapes(k)))
+
+
+def _static_batch(graph: Graph, q: gs.Tensor, lead: Dim) -> int:
+    """Any divisor computes the same. The true batch lets the layouts cancel and the mask be named."""
+    shape = graph.shapes(q)[0]
+    inputs = sorted((graph.shapes(tensor)[0] for tensor in graph.inputs), key=lambda own: len(own) != 2)
+    guesses = [shape[0]] if len(shape) == 4 else [size for own in inputs for size in own[:2] if size != shape[-2]]
+    return next((size for size in guesses if lead.factor % size == 0), 1)
+
+
+def _by_token(graph: Graph, tensor: gs.Tensor, scores: ProbedShapes) -> gs.Tensor:
+    shapes = tuple((*lead[:2], *own[-2:]) for lead, own in zip(scores, graph.shapes(tensor)))
+    by_token = transpose(graph, reshape(graph, tensor, shapes), (0, 2, 1, 3))
+    return graph.add("Reshape", by_token, [0, 0, shapes[0][1] * shapes[0][3]])
+
+
+def _four_dimensional(graph: Graph, bias: gs.Tensor, scores: gs.Tensor, shapes: ProbedShapes) -> gs.Tensor:
+    """The bias as fp32 [batch or 1, heads or 1, queries or 1, keys]."""
+    if graph.dtype(bias) != np.float32:
+        bias = graph.add("Cast", bias, to=TensorProto.FLOAT)
+    if graph.shapes(scores) != shapes:
+        return reshape(graph, expand(graph, bias, graph.shapes(scores)), shapes)
+    own = tuple((1,) * (4 - len(shape)) + shape for shape in graph.shapes(bias))
+    return expand(graph, reshape(graph, bias, own), tuple((*a[:3], b[3]) for a, b in zip(own, shapes)))
+
+
+def _masking(
+    graph: Graph, softmax: gs.Node, steps: list[ScoreOp], zeroed: list[gs.Tensor], shapes: ProbedShapes, names: _Names
+) -> tuple[FusedAttention, list[gs.Tensor], Mask]:
+    scores = steps[-1].node.outputs[0]
+    bias, glue = replay_bias(graph, steps), replay_bias(graph, steps, glue_only=True)
+    for condition in zeroed:  # zeroing weights that are hidden anyway only matters where a whole row is
+        if glue is None or graph.is_activation(condition) or not _hides(graph, glue, condition):
+            raise Declined("some of its probabilities are set to zero after the softmax")
+        bias = graph.add("Where", condition, graph.constant(-np.inf, graph.dtype(scores)), bias)
+    if bias is None:
+        return FusedAttention(), [], Mask()
+    bias = _four_dimensional(graph, bias, scores, shapes)
+    if (id(bias), shapes) not in names:
+        names[id(bias), shapes] = bias, _name(graph, softmax, bias, shapes)
+    mask = names[id(bias), shapes][1]
+    if mask is None:
+        if glue is not None:
+            _record(graph, hidden_padding(graph, _four_dimensional(graph, glue, scores, shapes), shapes))
+        return FusedAttention(bias="Bias"), [bias], Mask()
+    extras = [mask_tensor(graph, mask.padding)] if mask.padding else []
+    if mask.relative is not None:
+        extras.append(graph.constant(mask.relative))
+    return FusedAttention("Masked" if mask.padding else "", "" if mask.relative is None else "Relative"), extras, mask
+
+
+def _name(graph: Graph, softmax: gs.Node, bias: gs.Tensor, shapes: ProbedShapes) -> Mask | None:
+    mask = None if graph.is_activation(bias) else name_mask(graph, bias, shapes)
+    if mask and mask.padding and all(s[2] == s[3] for s in shapes) and not is_exact(graph, bias, shapes, mask):
+        try:
+            return None if padded_queries_count(graph, mask.padding, softmax.outputs[0]) else mask
+        except Declined:  # it cannot be run to tell
+            return None
+    return mask
+
+
+def _hides(graph: Graph, bias: gs.Tensor, condition: gs.Tensor) -> bool:
+    return all((~probe.value(condition) | (probe.value(bias) <= HIDDEN)).all() for probe in graph.probes)

@@ -1,0 +1,91 @@
+"""activation(x @ weight + bias)  ->  FullyConnected(x, weight, bias)
+
+Exporters flatten x to a matrix, or move its batch axis, around the product. The fused op takes x as it was before.
+"""
+
+import math
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtfuse.plugins.ops.fully_connected import FullyConnected
+
+from ..analysis.activations import activation_after
+from ..analysis.dims import reshape
+from ..analysis.views import SWAP, View, is_layout, push, transpose, views
+from ..ir.declined import Declined
+from ..ir.graph import Graph, describe_writer, require_float
+from ..ir.traversal import Level, is_op
+
+
+def fuse_fully_connected(graph: Graph) -> None:
+    projections = [node for node in graph.nodes("MatMul") if sum(map(graph.is_activation, node.inputs)) == 1]
+    graph.rewrite(projections, _fuse, family="FullyConnected")
+    for node in graph.nodes("MatMulInteger", "QLinearMatMul"):
+        graph.rewrite([node], _decline_quantized, family="FullyConnected")
+
+
+def _decline_quantized(graph: Graph, node: gs.Node) -> None:
+    raise Declined("it is quantized; start from the float model")
+
+
+def _fuse(graph: Graph, matmul: gs.Node) -> None:
+    if any(not graph.is_activation(t) and math.prod(graph.shapes(t)[0][:-2]) > 1 for t in matmul.inputs):
+        return  # a matrix for each head or position: a term of attention's scores, and no projection
+    x, weight = matmul.inputs[0], _weight(graph, matmul)
+    require_float(graph, x)
+    height, width = weight.shape
+    whole_rows = (v for v in views(graph, x) if v.columns is None and graph.shapes(v.base)[0][-1] == height)
+    view = next(whole_rows, View(x))
+
+    end, bias = matmul.outputs[0], None
+    while found := _bias_after(graph, _past_reshapes(graph, end), width):
+        end, bias = found[0], found[1] if bias is None else graph.add("Add", bias, found[1])
+    activation, end = activation_after(graph, _past_reshapes(graph, end)) or ("", end)
+
+    bias = graph.constant(np.zeros(width, graph.dtype(x))) if bias is None else bias
+    (y,) = graph.add_fused(FullyConnected(activation), [view.base, weight, bias])
+    graph.replace(end, reshape(graph, transpose(graph, y, SWAP) if view.swapped else y, graph.shapes(end)))
+
+
+def _weight(graph: Graph, matmul: gs.Node) -> gs.Constant:
+    x, weight = matmul.inputs
+    if not graph.is_activation(x):
+        raise Declined("its weight is the left operand")
+    if isinstance(weight, gs.Constant) and len(weight.shape) == 2:
+        return weight
+    quantized = any(node.op == "DequantizeLinear" for node in weight.inputs)
+    value = None if quantized or graph.levels.of(weight) > Level.SHAPE else graph.fixed(weight)
+    if value is None:
+        raise Declined(f"its weight is not stored, but comes from {describe_writer(weight)}")
+    if value.ndim < 2 or math.prod(value.shape[:-2]) > 1:
+        raise Declined(f"its weight has shape {list(value.shape)}, which is not one matrix")
+    return graph.constant(value.reshape(value.shape[-2:]), name=weight.name)
+
+
+def _past_reshapes(graph: Graph, tensor: gs.Tensor) -> gs.Tensor:
+    """The last tensor that holds the same elements in the same order, while nothing else reads them."""
+    last = step = tensor
+    while (node := graph.only_reader(step)) is not None and is_layout(graph, node) and len(node.outputs) == 1:
+        step = node.outputs[0]
+        sizes = [(math.prod(a), math.prod(b)) for a, b in zip(graph.shapes(tensor), graph.shapes(step))]
+        if all(a == b for a, b in sizes):
+            in_order = all(np.all(np.diff(push(probe, tensor, step).ravel()) == 1) for probe in graph.probes[:2])
+            last = step if in_order else last
+    return last
+
+
+def _bias_after(graph: Graph, tensor: gs.Tensor, width: int) -> tuple[gs.Tensor, gs.Tensor] | None:
+    """The sum of the tensor and a vector, and that vector."""
+    add = graph.only_reader(tensor)
+    if add is None or not is_op(add, "Add") or graph.shapes(add.outputs[0]) != graph.shapes(tensor):
+        return None
+    other = add.inputs[int(add.inputs[0] is tensor)]
+    if not isinstance(other, gs.Constant) or other.values.size > width:
+        return None
+    rows = np.concatenate(
+        [np.broadcast_to(other.values, shape).reshape(-1, width) for shape in graph.shapes(tensor)[:2]]
+    )
+    if not (rows == rows[0]).all():
+        return None
+    return add.outputs[0], other if other.shape == (width,) else graph.constant(rows[0].copy())

@@ -1,0 +1,67 @@
+"""activation(FullyConnected(x)) * FullyConnected(x)  ->  one gated FullyConnected, with both weights side by side.
+
+The two factors may also be the halves of one projection.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtfuse.plugins.ops.catalog import fused_op
+from trtfuse.plugins.ops.fully_connected import FullyConnected
+
+from ..analysis.dims import reshape
+from ..analysis.views import View, views
+from ..ir.graph import Graph
+from ..ir.traversal import producer
+from .projections import Columns, Merged, side_by_side
+
+
+class _Factor(NamedTuple):
+    part: Columns
+    activation: str
+
+
+def fuse_gated(graph: Graph) -> None:
+    merged: Merged = {}
+    products = [node for node in graph.nodes("Mul") if all(map(graph.is_activation, node.inputs))]
+    graph.rewrite(products, lambda graph, node: _fuse(graph, node, merged))
+
+
+def _fuse(graph: Graph, product: gs.Node, merged: Merged) -> None:
+    factors = [_factor(graph, tensor, product) for tensor in product.inputs]
+    if factors[0] is None or factors[1] is None:
+        return
+    gate, linear = (factors[0], factors[1]) if factors[0].activation else (factors[1], factors[0])
+    x = gate.part.projection.inputs[0]
+    if gate.activation and not linear.activation and linear.part.projection.inputs[0] is x:
+        weights = side_by_side(graph, [gate.part, linear.part], merged)
+        (y,) = graph.add_fused(FullyConnected(gate.activation, gated=True), [x, *weights])
+        graph.replace(product.outputs[0], reshape(graph, y, graph.shapes(product.outputs[0])))
+
+
+def _factor(graph: Graph, tensor: gs.Tensor, product: gs.Node) -> _Factor | None:
+    shapes = graph.shapes(product.outputs[0])
+    if graph.only_reader(tensor) is not product or graph.shapes(tensor) != shapes:
+        return None
+    activation, tensor = _activation(tensor)
+    base, swapped, columns = next(views(graph, tensor), View(tensor))
+    node = producer(base)
+    op = node and fused_op(node.domain, node.op)
+    if swapped or not isinstance(op, FullyConnected) or op.gated or (activation and op.activation):
+        return None
+    if columns is None:
+        columns = np.arange(graph.shapes(base)[0][-1])
+    if len(columns) != graph.shapes(tensor)[0][-1]:
+        return None
+    return _Factor(Columns(node, columns), activation or op.activation)
+
+
+def _activation(tensor: gs.Tensor) -> tuple[str, gs.Tensor]:
+    """The activation that gives the tensor, as `canonical_activations` spells it, and its input."""
+    if (node := producer(tensor, "Gelu", "Relu", "Tanh")) is not None:
+        return node.op + "Tanh" * (node.attrs.get("approximate") == "tanh"), node.inputs[0]
+    node = producer(tensor, "Mul")
+    sigmoid = node and producer(node.inputs[1], "Sigmoid")
+    return ("Silu", node.inputs[0]) if sigmoid and node and sigmoid.inputs[0] is node.inputs[0] else ("", tensor)

@@ -1,0 +1,39 @@
+"""norm(x + residual)  ->  SkipNorm(x, residual, gamma, beta)"""
+
+import onnx_graphsurgeon as gs
+
+from trtfuse.plugins.ops.skip_norm import SkipNorm
+
+from ..analysis.dims import reshape
+from ..analysis.views import View, views
+from ..ir.declined import Declined
+from ..ir.graph import Graph, describe_writer, origin
+from ..ir.traversal import NORMS, producer
+from .norm_weights import norm_weights
+
+
+def fuse_skip_norm(graph: Graph) -> None:
+    explained = {miss.node for miss in graph.missed}
+    norms = [norm for norm in graph.nodes(*NORMS) if graph.is_activation(norm.inputs[0])]
+    graph.rewrite([norm for norm in norms if origin(norm.name) not in explained], _fuse, family="SkipNorm")
+    graph.rewrite([norm for norm in norms if origin(norm.name) in explained], _fuse)
+
+
+def _fuse(graph: Graph, norm: gs.Node) -> None:
+    weights = norm_weights(graph, norm)
+    reshapes = (view for view in views(graph, norm.inputs[0]) if view.columns is None and not view.swapped)
+    total = next((v for v in reshapes if graph.shapes(v.base)[0][-1:] == weights[0].shape), View(norm.inputs[0])).base
+    add = producer(total, "Add")
+    if add is None:
+        raise Declined(f"its input is not a sum, but comes from {describe_writer(total)}")
+    for term in add.inputs:
+        if graph.shapes(term) != graph.shapes(total):
+            raise Declined(f"{describe_writer(term)} is broadcast, so it is no residual")
+    residual, x = sorted(add.inputs, key=lambda term: any(node.op.startswith("FullyConnected") for node in term.inputs))
+
+    keeps_sum = graph.only_reader(total) is None or graph.only_reader(norm.inputs[0]) is not norm
+    op = SkipNorm(norm.op == "RMSNormalization", keeps_sum)
+    normed, *kept = graph.add_fused(op, [x, residual, *weights], epsilon=norm.attrs["epsilon"])
+    graph.replace(norm.outputs[0], reshape(graph, normed, graph.shapes(norm.outputs[0])))
+    if kept:
+        graph.replace(total, kept[0])

@@ -1,0 +1,120 @@
+"""Walks over a graph, and what each tensor depends on. None recurses, so depth is no limit.
+
+GraphSurgeon compares nodes and tensors by name and cannot hash them, so sets and maps here are keyed by `id`.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from enum import IntEnum
+
+import onnx_graphsurgeon as gs
+
+RESHAPES = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
+# These only move or pick the elements of their first input.
+LAYOUTS = RESHAPES | {"Transpose", "Slice", "Split", "Gather"}
+# fmt: off
+ELEMENTWISE = frozenset({
+    "Abs", "Add", "And", "Cast", "Ceil", "Clip", "Cos", "Div", "Elu", "Equal", "Erf", "Exp", "Floor", "Gelu",
+    "Greater", "GreaterOrEqual", "HardSigmoid", "HardSwish", "Identity", "IsInf", "IsNaN", "LeakyRelu", "Less",
+    "LessOrEqual", "Log", "Max", "Min", "Mish", "Mul", "Neg", "Not", "Or", "Pow", "PRelu", "Reciprocal", "Relu",
+    "Round", "Selu", "Sigmoid", "Sign", "Sin", "Softplus", "Softsign", "Sqrt", "Sub", "Sum", "Tanh", "Where",
+    "Xor",
+})
+REDUCTIONS = frozenset({
+    "ReduceL1", "ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "ReduceSumSquare",
+})
+# fmt: on
+RANDOM = frozenset(
+    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
+)
+
+
+def is_op(node: gs.Node, *ops: str) -> bool:
+    """Whether the node is one of these standard ops, and not a namesake from another domain."""
+    return node.op in ops and not node.domain
+
+
+def producer(tensor: gs.Tensor, *ops: str) -> gs.Node | None:
+    """The node that writes the tensor, if it is one of `ops` (or any, if none is given)."""
+    node = tensor.inputs[0] if tensor.inputs else None
+    return node if node is not None and (not ops or is_op(node, *ops)) else None
+
+
+def readers(tensor: gs.Tensor) -> list[gs.Node]:
+    return list({id(node): node for node in tensor.outputs}.values())
+
+
+def optional_input(node: gs.Node, index: int) -> gs.Tensor | None:
+    """An optional input."""
+    return node.inputs[index] if index < len(node.inputs) and node.inputs[index].name else None
+
+
+def ancestors(tensors: Iterable[gs.Tensor], stop: Callable[[gs.Tensor], bool] = lambda _: False) -> list[gs.Node]:
+    """The nodes that compute `tensors` from those where `stop` holds, in an order that they can run in."""
+    order, seen = [], set()
+    stack = [(tensor, False) for tensor in reversed(list(tensors))]
+    while stack:
+        tensor, ready = stack.pop()
+        node = producer(tensor)
+        if ready:
+            order.append(node)
+        elif node is not None and id(node) not in seen and not stop(tensor):
+            seen.add(id(node))
+            stack.append((tensor, True))
+            stack.extend((read, False) for read in reversed(node.inputs))
+    return order
+
+
+def downstream(start: gs.Tensor, through: Callable[[gs.Node, gs.Tensor], bool]) -> Iterator[tuple[gs.Node, gs.Tensor]]:
+    """Each reader and the tensor it reads, from `start` on, going further where `through` holds."""
+    stack, seen = [start], {id(start)}
+    while stack:
+        tensor = stack.pop()
+        for node in readers(tensor):
+            yield node, tensor
+            if through(node, tensor):
+                stack += [output for output in node.outputs if id(output) not in seen]
+                seen.update(map(id, node.outputs))
+
+
+def is_lookup(node: gs.Node) -> bool:
+    """Whether the node takes rows of a stored 2-D table."""
+    if not is_op(node, "Gather") or node.attrs.get("axis", 0) not in (0, -2):
+        return False
+    dequantize = producer(node.inputs[0], "DequantizeLinear")
+    table = node.inputs[0] if dequantize is None else dequantize.inputs[0]
+    return isinstance(table, gs.Constant) and len(table.shape) == 2
+
+
+class Level(IntEnum):
+    """What a tensor's value depends on. Everything below ACTIVATION is glue, which is cheap to evaluate."""
+
+    CONSTANT = 0
+    SHAPE = 1
+    IDS = 2  # the values of ids and masks
+    ACTIVATION = 3
+
+
+class Levels:
+    def __init__(self, inputs: Iterable[tuple[gs.Tensor, Level]]) -> None:
+        self._known = {id(tensor): (tensor, level) for tensor, level in inputs}  # the tensor keeps its id reserved
+
+    def of(self, tensor: gs.Tensor) -> Level:
+        if id(tensor) not in self._known:
+            for node in ancestors([tensor], stop=lambda t: id(t) in self._known):
+                level = self._of_node(node)
+                self._known.update((id(output), (output, level)) for output in node.outputs)
+        return self._get(tensor)
+
+    def _get(self, tensor: gs.Tensor) -> Level:
+        return self._known[id(tensor)][1] if id(tensor) in self._known else Level.CONSTANT
+
+    def _of_node(self, node: gs.Node) -> Level:
+        level = max(map(self._get, node.inputs), default=Level.CONSTANT)
+        if is_op(node, "Shape", "Size"):
+            return min(level, Level.SHAPE)
+        projects = is_op(node, "MatMul", "Gemm") and isinstance(node.inputs[1], gs.Constant)  # such as one-hot ids
+        embeds = level == Level.IDS and (is_lookup(node) or (projects and len(node.inputs[1].shape) == 2))
+        return Level.ACTIVATION if embeds or node.domain or node.op in RANDOM else level
+
+
+NORMS = ("LayerNormalization", "RMSNormalization")

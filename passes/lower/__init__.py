@@ -1,0 +1,1 @@
+"""Passes that prepare a fused graph for TensorRT: half precision, and the native target."""

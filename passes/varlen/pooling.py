@@ -1,0 +1,45 @@
+"""Poolers that read packed rows as they are, without padding them again."""
+
+import math
+
+import onnx_graphsurgeon as gs
+
+from ..analysis.row_indices import Rows
+from ..analysis.tokens import PackedRewrite, Tokens, pick_of, tokens_of
+from ..ir.graph import Graph
+from ..ir.traversal import is_op, optional_input
+
+
+def pooler(graph: Graph, node: gs.Node, rows: Rows) -> PackedRewrite | None:
+    """Unlike other plans, this one builds the node's own output, which has a row a sequence."""
+    tokens = tokens_of(graph, node.inputs[0]) if node.inputs else None
+    if tokens is None:
+        return None
+    shapes = graph.shapes(node.outputs[0])
+    if pick := pick_of(graph, node):
+
+        def pool(packed: gs.Tensor) -> gs.Tensor:
+            return graph.add("Gather", packed, graph.add("Gather", rows.source, pick.column, axis=1), axis=0)
+
+    elif _sums_over_tokens(graph, node, tokens):
+
+        def pool(packed: gs.Tensor) -> gs.Tensor:
+            members = graph.cast(rows.members, tokens.dtype)
+            flat = packed if len(tokens.rest) == 1 else graph.add("Reshape", packed, [0, math.prod(tokens.rest)])
+            return graph.add("MatMul", members, flat)
+
+    else:
+        return None
+    target = [sizes[0] if len(set(sizes)) == 1 else -1 for sizes in zip(*shapes)]
+    if target.count(-1) != 1 or math.prod(target[: target.index(-1)]) != 1:
+        return None
+    if target == [-1, *tokens.rest] and len(tokens.rest) == 1:
+        return PackedRewrite([(node.inputs[0], tokens)], lambda xs: [pool(xs[0])])
+    return PackedRewrite([(node.inputs[0], tokens)], lambda xs: [graph.add("Reshape", pool(xs[0]), target)])
+
+
+def _sums_over_tokens(graph: Graph, node: gs.Node, tokens: Tokens) -> bool:
+    axes = optional_input(node, 1)
+    if not is_op(node, "ReduceSum") or not isinstance(axes, gs.Constant) or tokens.dtype.kind != "f":
+        return False
+    return [axis % len(tokens.order) for axis in axes.values.ravel()] == [tokens.seq]

@@ -1,0 +1,113 @@
+"""Rewrite a graph to run on packed rows, once it is settled which nodes do."""
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from ..analysis.masks import mask_tensor
+from ..analysis.probe_setup import input_levels, probe_at
+from ..analysis.row_indices import MaskedRows, Rows
+from ..analysis.tokens import PackedRewrite, Tokens, tokens_of
+from ..analysis.views import transpose
+from ..ir.graph import Graph
+from ..ir.packing import CU_SEQLENS, MAX_SEQLEN, Packing
+from ..ir.signature import Padding
+from ..ir.traversal import producer, readers
+from .pooling import pooler
+
+
+class Repacking:
+    def __init__(self, graph: Graph, padding: Padding, packing: Packing | None) -> None:
+        self.graph, self.padding, self.packing = graph, padding, packing
+        self.packed: dict[int, tuple[gs.Tensor, gs.Tensor]] = {}  # by the id of the padded form, which it holds too
+        self.inputs = {tensor.name: tensor for tensor in graph.inputs if not packing or tensor.name != packing.dropped}
+        if packing is None:
+            self.rows: Rows = MaskedRows(graph, mask_tensor(graph, padding))
+            return
+        for name in packing.orders:
+            tokens = self._tokens(self.inputs[name])
+            self.inputs[name] = gs.Variable(name, tokens.dtype, ["tokens", *tokens.rest])
+        cu_seqlens = gs.Variable(CU_SEQLENS, np.dtype("int32"), ["batch_plus_1"])
+        max_seqlen = gs.Variable(MAX_SEQLEN, np.dtype("int32"), ["longest"])
+        self.rows = Rows(graph, cu_seqlens, max_seqlen, self.inputs[next(iter(packing.orders))])
+
+    def apply(self, nodes: list[gs.Node], plans: dict[int, PackedRewrite]) -> None:
+        """New nodes are built beside the old, which the probes still describe. Readers are moved over at the end."""
+        graph = self.graph
+        graph.forget_duplicates()
+        feeds = [{tensor.name: probe.value(tensor) for tensor in graph.inputs} for probe in graph.probes]
+        swaps = [swap for old in graph.inputs if self.inputs.get(old.name) is not old for swap in self._input(old)]
+        for node in nodes:
+            graph.scope = node.name
+            if plan := plans.get(id(node)):
+                for old, new in zip(node.outputs, self._build(plan)):
+                    self.packed[id(old)] = old, new
+                    graph.inherit(old, new)
+                    swaps.append((old, self._pad(new, self._tokens(old), 0)))
+            elif node.inputs and id(node.inputs[0]) in self.packed and (plan := pooler(graph, node, self.rows)):
+                swaps.append((node.outputs[0], self._build(plan)[0]))
+        graph.scope = "trtfuse"
+        if self.packing:
+            graph.outputs = [self._pack(t, tokens) if (tokens := tokens_of(graph, t)) else t for t in graph.outputs]
+        for old, new in swaps:
+            graph.replace(old, new)
+        if self.packing:
+            graph.inputs = [*self.inputs.values(), self.rows.cu_seqlens, self.rows.max_seqlen]
+            graph.packing, graph.levels = self.packing, input_levels(graph)
+            feeds = [self.packing.pack(feed) for feed in feeds]
+        graph.probes = [probe_at(graph, feed) for feed in feeds]
+
+    def _tokens(self, tensor: gs.Tensor) -> Tokens:
+        tokens = tokens_of(self.graph, tensor)
+        assert tokens is not None
+        return tokens
+
+    def _build(self, plan: PackedRewrite) -> list[gs.Tensor]:
+        return plan.build([self._pack(tensor, tokens) if tokens else tensor for tensor, tokens in plan.reads])
+
+    def _input(self, old: gs.Tensor) -> list[tuple[gs.Tensor, gs.Tensor]]:
+        """The padded form of an input that is packed now, and its sizes, which need no data."""
+        graph, tokens, padding = self.graph, self._tokens(old), self.padding
+        sizes = {(tokens.batch, tokens.batch + 1): self.rows.batch, (tokens.seq, tokens.seq + 1): self.rows.seq}
+        reads = {(n.attrs.get("start"), n.attrs.get("end")): n for n in readers(old) if n.op == "Shape"}
+        swaps = [(reads[axis].outputs[0], size) for axis, size in sizes.items() if axis in reads]
+        if old.name in self.inputs:
+            self.packed[id(old)] = old, self.inputs[old.name]
+            return [
+                *swaps,
+                (old, self._pad(self.inputs[old.name], tokens, padding.value if old.name == padding.input else 0)),
+            ]
+        mask = graph.add("Not", self.rows.real) if padding.inverted else self.rows.real
+        mask = graph.cast(mask, tokens.dtype)
+        return [
+            *swaps,
+            (old, self._in_order(graph.add("Reshape", mask, [0, 0, *tokens.rest]) if tokens.rest else mask, tokens)),
+        ]
+
+    def _pack(self, tensor: gs.Tensor, tokens: Tokens) -> gs.Tensor:
+        if id(tensor) in self.packed:
+            return self.packed[id(tensor)][1]
+        graph, expand = self.graph, producer(tensor, "Expand")
+        if expand is not None and (by_column := self._by_column(expand.inputs[0], tokens)) is not None:
+            return graph.add("Gather", by_column, self.rows.column, axis=0)
+        return self.rows.pack(transpose(graph, tensor, tokens.order), tokens.rest)
+
+    def _by_column(self, tensor: gs.Tensor, tokens: Tokens) -> gs.Tensor | None:
+        """[seq, ...], if the tensor is the same for every sequence, as positions are."""
+        shapes = [(1,) * (len(tokens.order) - len(shape)) + shape for shape in self.graph.shapes(tensor)]
+        ordered = [tuple(shape[axis] for axis in tokens.order) for shape in shapes]
+        leads = all(axis > tokens.seq for axis in tokens.order[2:])
+        if leads and all(shape[0] == 1 < shape[1] and shape[2:] == tokens.rest for shape in ordered):
+            return self.graph.add("Reshape", tensor, [-1, *tokens.rest])
+        return None
+
+    def _pad(self, packed: gs.Tensor, tokens: Tokens, fill: int) -> gs.Tensor:
+        graph, real = self.graph, self.rows.real
+        if tokens.rest:
+            real = graph.add("Unsqueeze", real, list(range(2, len(tokens.order))))
+        rows = self.rows.pad(packed)
+        if tokens.dtype.kind == "b":
+            return self._in_order(graph.add("And", real, rows), tokens)
+        return self._in_order(graph.add("Where", real, rows, graph.constant(fill, tokens.dtype)), tokens)
+
+    def _in_order(self, by_token: gs.Tensor, tokens: Tokens) -> gs.Tensor:
+        return transpose(self.graph, by_token, np.argsort(tokens.order).tolist())

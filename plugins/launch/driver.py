@@ -1,0 +1,92 @@
+"""Launch the PTX that an engine would embed, through the CUDA driver, with the plugin's grid and argument order."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from trtfuse.errors import Error, Unsupported
+
+from ..ops.base import DEFAULT_SHARED, Attributes, Launch, Operand, PluginOp
+from .gpu import require_gpu
+
+
+@functools.cache
+def bindings() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError:
+        raise Unsupported("running on a GPU needs cuda-bindings; install trtfuse's `runtime` extra") from None
+    return driver
+
+
+def cuda(function: str, *arguments: Any) -> Any:
+    """Call the driver, and give its result if it has one."""
+    status, *results = getattr(bindings(), function)(*arguments)
+    if int(status):
+        raise Error(f"CUDA's {function} failed with {status.name}")
+    return results[0] if results else None
+
+
+class use_device:
+    """Makes a GPU's primary context, which PyTorch and TensorRT use too, current in this thread for a `with` block."""
+
+    def __init__(self, index: int) -> None:
+        self._context = _primary_context(index)
+
+    def __enter__(self) -> None:
+        cuda("cuCtxPushCurrent", self._context)
+
+    def __exit__(self, *_: object) -> None:
+        cuda("cuCtxPopCurrent")
+
+
+@functools.cache
+def _primary_context(index: int) -> Any:
+    require_gpu(index)
+    return cuda("cuDevicePrimaryCtxRetain", cuda("cuDeviceGet", index))
+
+
+def current_device() -> int:
+    return int(cuda("cuCtxGetDevice"))
+
+
+def copy(target: int, source: int, size: int) -> None:
+    """Between any two of the host and the GPUs, on the default stream, to its end."""
+    cuda("cuMemcpyAsync", target, source, size, 0)
+    cuda("cuStreamSynchronize", 0)
+
+
+def launch_op(
+    op: PluginOp,
+    inputs: Sequence[Operand],
+    attrs: Attributes,
+    pointers: Sequence[int],
+    stream: int,
+    arch: int,
+    launch: Launch | None = None,
+) -> None:
+    """`pointers` are the inputs', then the outputs'. Only tuning gives a `launch` other than the op's own."""
+    from .ptx import compile_kernel
+
+    launch = launch or op.launch(inputs, attrs, arch)
+    if not all(launch.grid):
+        return
+    if any(pointer % 16 for pointer in pointers):
+        raise Error(f"a tensor of {op.op_type} is not aligned to 16 bytes")
+    kernel = compile_kernel(op, inputs, attrs, launch, arch)
+    function = _function(kernel.ptx, kernel.name, kernel.shared, int(cuda("cuCtxGetCurrent")))
+    count = len(op.inputs)
+    values = (*pointers[:count], *launch.scalars.values(), *pointers[count:])
+    types = (*[ctypes.c_void_p] * count, *[ctypes.c_int] * len(launch.scalars), *[ctypes.c_void_p] * len(op.outputs))
+    cuda("cuLaunchKernel", function, *launch.grid, kernel.threads, 1, 1, kernel.shared, stream, (values, types), 0)
+
+
+@functools.cache
+def _function(ptx: str, name: str, shared: int, context: int) -> Any:
+    """A module belongs to the context that loaded it."""
+    function = cuda("cuModuleGetFunction", cuda("cuModuleLoadData", ptx.encode() + b"\0"), name.encode())
+    if shared > DEFAULT_SHARED:
+        limit = bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        cuda("cuFuncSetAttribute", function, limit, shared)
+    return function

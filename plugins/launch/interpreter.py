@@ -1,0 +1,91 @@
+"""Run a kernel on NumPy arrays in Triton's interpreter.
+
+Triton settles on interpreting or compiling when it is imported, so the interpreter lives in a child process.
+"""
+
+import atexit
+import importlib.util
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from trtfuse.errors import Error, Unsupported
+
+from ..ops.base import Attributes, Launch, Operand, PluginOp
+from .arguments import by_parameter, triton_type
+from .worker import Worker, WorkerFailed, serve
+
+_ARCH = 90  # whose tiles are used
+_lock = threading.Lock()
+_workers: dict[int, Worker] = {}  # by the id of the parent, which a fork changes
+
+
+def interpret(
+    op: PluginOp, arrays: Sequence[np.ndarray], attrs: Attributes, launch: Launch | None = None
+) -> list[np.ndarray]:
+    inputs = [Operand(array.shape, array.dtype.name) for array in arrays]
+    request = op, list(arrays), op.results(inputs, attrs), launch or op.launch(inputs, attrs, _ARCH)
+    with _lock:
+        try:
+            return _worker().ask(*request)
+        except WorkerFailed as error:
+            raise Error(f"Triton's interpreter failed on {op.op_type}: {error}") from None
+
+
+def _worker() -> Worker:
+    if os.getpid() not in _workers or not _workers[os.getpid()].is_alive:
+        if importlib.util.find_spec("triton") is None:
+            raise Unsupported("the kernels need Triton; install trtfuse's `kernels` extra")
+        _workers[os.getpid()] = Worker([sys.executable, "-P", "-m", __name__], os.environ | {"TRITON_INTERPRET": "1"})
+    return _workers[os.getpid()]
+
+
+@atexit.register
+def _stop() -> None:
+    if worker := _workers.pop(os.getpid(), None):
+        worker.stop()
+
+
+def _run(op: PluginOp, arrays: list[np.ndarray], results: list[Operand], launch: Launch) -> list[np.ndarray]:
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle
+
+    from ..kernels import KERNELS
+
+    def pointer(array: np.ndarray) -> Any:  # the interpreter's own way to a pointer needs PyTorch
+        kind = tl.str_to_ty(f"*{triton_type(array.dtype.name)}", None)
+        return tl.tensor(TensorHandle(np.array([array.ctypes.data], np.uint64), kind), kind)
+
+    outputs = [np.full(result.shape, np.nan, result.dtype) for result in results]  # so that a missed element shows
+    tensors = [*(np.ascontiguousarray(array) for array in arrays), *outputs]
+    values = dict(zip((*op.inputs, *op.outputs), map(pointer, tensors))) | launch.scalars | launch.constants
+    kernel = KERNELS[launch.kernel]
+    with np.errstate(all="ignore"):
+        kernel[launch.grid](**by_parameter(kernel.arg_names, values))
+    return outputs
+
+
+def _round_to_nearest() -> None:
+    """The interpreter cuts fp32 down to bf16, where a GPU rounds."""
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+
+    def rounded(data: np.ndarray, source: Any, target: Any, mode: Any) -> np.ndarray:
+        if source.is_fp32() and target.is_bf16():
+            return data.astype(ml_dtypes.bfloat16).view(np.uint16)
+        if source.is_bf16() and target.is_fp32():
+            return data.view(ml_dtypes.bfloat16).astype(np.float32).view(np.uint32)
+        return convert(data, source, target, mode)
+
+    interpreter._convert_float = rounded
+
+
+if __name__ == "__main__":
+    _round_to_nearest()
+    serve(_run)

@@ -1,0 +1,217 @@
+"""FusedAttention: from Q, K and V to the context, with heads side by side in the last axis.
+
+    q, k, v     [batch, seq, width], or [tokens, width] when packed. Each is read from its `*_offset` column on,
+                so one merged projection is passed three times and nothing is copied.
+    mask        int32 [batch, keys]; 0 hides a key.
+    cu_seqlens  int32 [batch + 1], and `max_seqlen`, whose length bounds the longest sequence.
+    relative    fp32 [heads, 2 * reach + 1], added at column `reach + clip(key - query, -reach, reach)`.
+    bias        fp32 [batch or 1, heads or 1, queries or 1, keys], added to the scores; -inf hides a key.
+
+A query sees `before` keys to its left and `after` to its right, or all where that is -1; `after=0` is causal.
+A query that sees no key gives zeros, and so does a packed row past `cu_seqlens[-1]`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from .base import Attributes, Launch, Operand, PluginOp, power_of_two, tiles
+from .tiles import Tile, attention_tile
+
+MAX_HEAD_SIZE = 128
+LOWEST_BIAS = -1e30  # hides a key as the lowest float does, and can still be scaled without overflow
+
+MaskMode = Literal["", "Masked", "Packed"]
+Bias = Literal["", "Relative", "Bias"]
+
+_CONSTANTS = """
+    zero = Constant<value_int = 0>()
+    one = Constant<value_int = 1>()
+    first = Constant<value_ints = [0]>()
+    second = Constant<value_ints = [1]>()
+    last = Constant<value_ints = [-1]>()
+    zero32 = Constant<value_float = 0.0>()
+    hidden = Constant<value_float = -inf>()
+    heads = Constant<value_int: int = @heads>()
+    head_size = Constant<value_int: int = @head_size>()
+    heads_1d = Unsqueeze(heads, first)
+    head_size_1d = Unsqueeze(head_size, first)
+    width = Mul(heads_1d, head_size_1d)
+    split_shape = Concat<axis = 0>(first, first, heads_1d, head_size_1d)
+    merged_shape = Concat<axis = 0>(first, first, width)
+"""
+
+# `source` [batch, longest] is the packed row of each padded place, and `real` says whether there is one.
+_PAD = """
+    cu = Cast<to = 7>(cu_seqlens)
+    cu_size = Shape(cu)
+    starts = Slice(cu, first, last)
+    ends = Slice(cu, second, cu_size)
+    longest = Size(max_seqlen)
+    columns = Range(zero, longest, one)
+    starts_2d = Unsqueeze(starts, second)
+    ends_2d = Unsqueeze(ends, second)
+    rows = Add(starts_2d, columns)
+    real = Less(rows, ends_2d)
+    source = Where(real, rows, zero)
+    q_padded = Gather(q, source)
+    k_padded = Gather(k, source)
+    v_padded = Gather(v, source)
+"""
+
+_UNPAD = """
+    real_flat = Reshape(real, last)
+    rows_shape = Concat<axis = 0>(last, width)
+    context_flat = Reshape(context, rows_shape)
+    packed = Compress<axis = 0>(context_flat, real_flat)
+    tokens = Shape<end = 1>(q)
+    used = Shape<end = 1>(packed)
+    spare = Sub(tokens, used)
+    pads = Concat<axis = 0>(first, first, spare, first)
+    out32 = Pad(packed, pads)
+"""
+
+_SPLIT_HEADS = """
+    {x}_offset = Constant<value_int: int = @{x}_offset>()
+    {x}_start = Unsqueeze({x}_offset, first)
+    {x}_end = Add({x}_start, width)
+    {x}_own = Slice({padded}, {x}_start, {x}_end, last)
+    {x}32 = Cast<to = 1>({x}_own)
+    {x}_split = Reshape({x}32, split_shape)
+    {x}_heads = Transpose<perm = {perm}>({x}_split)
+"""
+
+_SCORES_AND_BAND = """
+    scale = Constant<value_float: float = @scale>()
+    product = MatMul(q_heads, k_heads)
+    scaled = Mul(product, scale)
+    score_shape = Shape(scaled)
+    two = Add(one, one)
+    three = Add(two, one)
+    queries = Gather(score_shape, two)
+    keys = Gather(score_shape, three)
+    query_1d = Range(zero, queries, one)
+    query = Unsqueeze(query_1d, second)
+    key = Range(zero, keys, one)
+    ahead = Sub(key, query)
+    behind = Neg(ahead)
+    before = Constant<value_int: int = @before>()
+    after = Constant<value_int: int = @after>()
+    any_before = Less(before, zero)
+    any_after = Less(after, zero)
+    near_before = LessOrEqual(behind, before)
+    near_after = LessOrEqual(ahead, after)
+    left = Or(any_before, near_before)
+    right = Or(any_after, near_after)
+    band = And(left, right)
+"""
+
+_BIAS = {
+    "": "biased = Identity(scaled)",
+    "Relative": """
+        span = Shape<start = 1>(relative)
+        span_0d = Squeeze(span)
+        reach = Div(span_0d, two)
+        least = Neg(reach)
+        distance = Clip(ahead, least, reach)
+        column = Add(distance, reach)
+        by_distance = Gather<axis = 1>(relative, column)
+        biased = Add(scaled, by_distance)
+    """,
+    "Bias": f"""
+        lowest = Constant<value_float = {LOWEST_BIAS}>()
+        hides = Equal(bias, hidden)
+        finite = Max(bias, lowest)
+        clamped = Where(hides, hidden, finite)
+        biased = Add(scaled, clamped)
+    """,
+}
+
+_KEY_MASK = """
+    middle = Constant<value_ints = [1, 2]>()
+    real_4d = Unsqueeze(real, middle)
+    visible = And(band, real_4d)
+"""
+
+_SOFTMAX = """
+    scores = Where(visible, biased, hidden)
+    top = ReduceMax(scores, last)
+    blind = Equal(top, hidden)
+    safe = Where(blind, zero32, scores)
+    softmax = Softmax<axis = -1>(safe)
+    weights = Where(blind, zero32, softmax)
+    context_heads = MatMul(weights, v_heads)
+    context_split = Transpose<perm = [0, 2, 1, 3]>(context_heads)
+    context = Reshape(context_split, merged_shape)
+"""
+
+
+@dataclass(frozen=True)
+class FusedAttention(PluginOp):
+    padding: MaskMode = ""
+    bias: Bias = ""
+
+    family: ClassVar[str] = "FusedAttention"
+    attributes: ClassVar[dict[str, type]] = {
+        "heads": int,
+        "head_size": int,
+        "scale": float,
+        "q_offset": int,
+        "k_offset": int,
+        "v_offset": int,
+        "before": int,
+        "after": int,
+    }
+
+    @property
+    def op_type(self) -> str:
+        return self.family + self.padding + self.bias
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        padding = {"": (), "Masked": ("mask",), "Packed": ("cu_seqlens", "max_seqlen")}[self.padding]
+        return ("q", "k", "v", *padding, *([self.bias.lower()] if self.bias else []))
+
+    def body(self) -> str:
+        packed = self.padding == "Packed"
+        parts = [_CONSTANTS, {"": "", "Masked": "real = Cast<to = 9>(mask)", "Packed": _PAD}[self.padding]]
+        for x, perm in (("q", [0, 2, 1, 3]), ("k", [0, 2, 3, 1]), ("v", [0, 2, 1, 3])):
+            parts.append(_SPLIT_HEADS.format(x=x, padded=f"{x}_padded" if packed else x, perm=perm))
+        parts += [_SCORES_AND_BAND, _BIAS[self.bias], _KEY_MASK if self.padding else "visible = Identity(band)"]
+        parts += [_SOFTMAX, _UNPAD if packed else "out32 = Identity(context)", "out = CastLike(out32, q)"]
+        return "\n".join(parts)
+
+    def results(self, inputs: Sequence[Operand], attrs: Attributes) -> list[Operand]:
+        q = inputs[0]
+        return [Operand((*q.shape[:-1], attrs["heads"] * attrs["head_size"]), q.dtype)]
+
+    def launch(self, inputs: Sequence[Operand], attrs: Attributes, arch: int, tile: Tile | None = None) -> Launch:
+        shape = {name: operand.shape for name, operand in zip(self.inputs, inputs)}
+        block_d = max(16, power_of_two(attrs["head_size"]))  # tensor cores multiply at least 16 columns
+        tile = tile or attention_tile(arch, inputs[0].dtype, block_d, biased=bool(self.bias))
+        if self.padding == "Packed":
+            # One more "sequence" than the batch has: its programs clear the spare rows.
+            batch, queries = shape["cu_seqlens"][0], shape["max_seqlen"][0]
+            scalars = {"queries": shape["q"][0], "keys": shape["q"][0]}
+        else:
+            batch, queries = shape["q"][:2]
+            scalars = {"queries": queries, "keys": shape["k"][1]}
+        if self.bias == "Bias":
+            scalars |= dict(zip(("bias_batch", "bias_heads", "bias_queries"), shape["bias"]))
+        constants = {name.upper(): attrs[name] for name in self.attributes}
+        constants |= {f"{x.upper()}_WIDTH": shape[x][-1] for x in "qkv"}
+        constants["REACH"] = shape["relative"][1] // 2 if self.bias == "Relative" else 0
+        constants |= {"BLOCK_M": tile.queries, "BLOCK_N": tile.keys, "BLOCK_D": block_d}
+        grid = (tiles(queries, tile.queries), attrs["heads"], batch)
+        return Launch("attention", grid, scalars, constants, tile.warps, tile.stages, tile.registers)
+
+
+VARIANTS = [
+    FusedAttention(),
+    FusedAttention("Masked"),
+    FusedAttention("Packed"),
+    FusedAttention("", "Relative"),
+    FusedAttention("Masked", "Relative"),
+    FusedAttention("Packed", "Relative"),
+    FusedAttention("", "Bias"),
+]

@@ -1,0 +1,55 @@
+"""FullyConnected: `activation(x @ weight + bias)` for x of any rank. TensorRT runs the body as its own GEMM.
+
+A gated one has two projections side by side in its weight, and gives `activation(first) * second`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from .base import Attributes, FusedOp, Operand
+
+# From `z` to `out`. The pass recognizes an activation by evaluating these same lines.
+ACTIVATIONS = {
+    "": "out = Identity(z)",
+    "Gelu": "out = Gelu(z)",
+    "GeluTanh": 'out = Gelu<approximate = "tanh">(z)',
+    "Relu": "out = Relu(z)",
+    "Silu": "gate = Sigmoid(z)  out = Mul(z, gate)",
+    "Tanh": "out = Tanh(z)",
+}
+
+
+@dataclass(frozen=True)
+class FullyConnected(FusedOp):
+    activation: str = ""
+    gated: bool = False
+
+    family: ClassVar[str] = "FullyConnected"
+
+    @property
+    def op_type(self) -> str:
+        return self.family + "Gated" * self.gated + self.activation
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return ("x", "weight", "bias")
+
+    def body(self) -> str:
+        activation = ACTIVATIONS[self.activation]
+        if not self.gated:
+            return f"product = MatMul(x, weight)  z = Add(product, bias)  {activation}"
+        return f"""
+            product = MatMul(x, weight)
+            both = Add(product, bias)
+            z, linear = Split<axis = -1, num_outputs = 2>(both)
+            {activation.replace("out =", "active =")}
+            out = Mul(active, linear)
+        """
+
+    def results(self, inputs: Sequence[Operand], attrs: Attributes) -> list[Operand]:
+        x, weight, _ = inputs
+        return [Operand((*x.shape[:-1], weight.shape[1] // (1 + self.gated)), x.dtype)]
+
+
+VARIANTS = [FullyConnected(name) for name in ACTIVATIONS] + [FullyConnected(name, True) for name in ACTIVATIONS if name]
