@@ -1,1 +1,1 @@
-"""Graph to graph: one file a pass, and the toolkit they share. Nothing here is public."""
+"""The graph rewrites, with one pass a file, and the analyses that they share. Nothing here is public."""

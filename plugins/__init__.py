@@ -1,1 +1,1 @@
-"""The fused ops: their definitions, kernels and TensorRT registration. Only `errors` is public."""
+"""The fused ops: their definitions, their kernels, and their registration with TensorRT."""

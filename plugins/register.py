@@ -26,7 +26,16 @@ _failures: collections.deque[str] = collections.deque(maxlen=8)
 
 
 def register_plugins(op_types: Iterable[str] | None = None) -> None:
-    """Call this before your own TensorRT code parses a fused file, or loads an engine that was built with `jit`."""
+    """Register trtfuse's plugins with full TensorRT. A second call does no harm.
+
+    Call this before your own TensorRT code parses a fused file, or loads an engine that was built with `jit`.
+
+    Args:
+        op_types: The plugins to register, such as `["SkipNorm"]`. The default is all of them.
+
+    Raises:
+        Unsupported: Full TensorRT is not installed.
+    """
     plugins = {op_type: op for op_type, op in OPS.items() if isinstance(op, PluginOp)}
     try:
         trtp = importlib.import_module("tensorrt.plugin")
@@ -42,7 +51,7 @@ def register_plugins(op_types: Iterable[str] | None = None) -> None:
 
 
 def take_plugin_failures() -> list[str]:
-    """What the plugins' callbacks have raised since the last call. TensorRT prints that, and does not log it."""
+    """Return and clear the exceptions of the plugins' callbacks. TensorRT only prints them."""
     failures = list(dict.fromkeys(_failures))
     _failures.clear()
     return failures
@@ -85,7 +94,7 @@ def _register(trtp: Any, op: PluginOp) -> None:
 def _callback(
     op: PluginOp, function: Callable[..., Any], typed: Mapping[str, Any], plain: Sequence[str], result: Any
 ) -> Any:
-    """`function` under the signature that TensorRT reads, with its failures recorded."""
+    """Wrap `function` in the signature that TensorRT inspects, and record its exceptions."""
 
     def callback(*arguments: Any, **keywords: Any) -> Any:
         try:

@@ -1,4 +1,4 @@
-"""TensorRT gives the reason for a failure, and the memory that an engine needs, only to its logger."""
+"""A logger for TensorRT, which reports its reasons for failing and its memory needs nowhere else."""
 
 from collections.abc import Callable
 from typing import Any

@@ -13,7 +13,7 @@ from trtfuse.passes.ir.declined import Declined
 from trtfuse.passes.ir.graph import Graph
 from trtfuse.passes.ir.packing import CU_SEQLENS, MAX_SEQLEN, Packing
 from trtfuse.passes.ir.serde import CAPTURES
-from trtfuse.passes.ir.signature import Axis, Input, Role, Signature
+from trtfuse.passes.ir.signature import Axis, Input, InputRole, Signature
 from trtfuse.passes.ir.traversal import ancestors
 
 from ..formats.interface import TOKENS, DimExpr, Interface, TensorSpec, declared
@@ -46,7 +46,9 @@ def padded_signature(interface: Interface) -> Signature:
     for tensor in interface.padded_inputs or interface.inputs:
         shape = tuple(_axis(size) if isinstance(size, str) else size or 1 for size in tensor.shape or ())
         padding = next((padding for padding in interface.paddings if padding.input == tensor.name), None)
-        role: Role = "ids" if tensor.limit else "mask" if padding or np.dtype(tensor.dtype).kind in "iub" else "data"
+        role: InputRole = (
+            "ids" if tensor.limit else "mask" if padding or np.dtype(tensor.dtype).kind in "iub" else "data"
+        )
         marks = (padding.value,) if padding and tensor.limit else ()
         inputs.append(Input(tensor.name, np.dtype(tensor.dtype), shape, role, tensor.limit or 0, marks))
     return Signature(inputs, interface.longest, list(interface.paddings))

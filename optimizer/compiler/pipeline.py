@@ -190,7 +190,7 @@ class Pipeline:
         large = self._measure() if self.precision == "fp16" else []  # bf16 has fp32's range
         self.kept_wide = [KeptWide(_name(graph, t), peak) for t, peak in large if graph.is_activation(t)]
         self.kept_wide += [KeptWide(_name(graph, node.outputs[0]), None) for node in kept]
-        set_precision(graph, self.precision, {id(tensor) for tensor, _ in large}, set(map(id, kept)))
+        set_precision(graph, self.precision, [tensor for tensor, _ in large], kept)
 
     def _measure(self) -> list[tuple[gs.Tensor, float]]:
         signature, packing = self.graph.signature, self.graph.packing

@@ -1,4 +1,4 @@
-"""Recognize an activation, however it is spelled, by running it on a grid."""
+"""Recognize an activation function in any spelling, by evaluating it on a grid of values."""
 
 import functools
 
@@ -11,9 +11,10 @@ from trtfuse.plugins.ops.fully_connected import ACTIVATIONS
 
 from ..ir.evaluate import evaluator
 from ..ir.graph import Graph
+from ..ir.identity import IdentitySet
 from ..ir.traversal import ELEMENTWISE, ancestors, is_op, readers
 
-# Dense where the curves bend, and far out, where a clipped one shows.
+# Dense near 0, where the curves bend, with some large values to expose a curve that is clipped.
 _GRID = np.concatenate([np.linspace(-8, 8, 257), *(sign * np.geomspace(10, 1e4, 13) for sign in (1, -1))]).astype("f")
 # A half-precision export rounds GELU's constants, which moves it by 3e-5. Its tanh form is 5e-4 away.
 _TOLERANCE = 5e-5
@@ -36,19 +37,19 @@ def _curves() -> dict[str, np.ndarray]:
 
 
 def activation_after(graph: Graph, z: gs.Tensor) -> tuple[str, gs.Tensor] | None:
-    """The name and the output of the activation that alone reads `z`."""
-    region, inside = [z], {id(z)}
+    """The name and output of the activation function of `z`, if nothing else reads `z`."""
+    region, inside = [z], IdentitySet([z])
     for tensor in region:
         for node in readers(tensor):
-            fresh = is_op(node, *ELEMENTWISE) and id(node.outputs[0]) not in inside and len(region) < _MAX_NODES
-            if fresh and all(id(t) in inside or not t.name or graph.scalar(t) is not None for t in node.inputs):
+            fresh = is_op(node, *ELEMENTWISE) and node.outputs[0] not in inside and len(region) < _MAX_NODES
+            if fresh and all(t in inside or not t.name or graph.scalar(t) is not None for t in node.inputs):
                 region.append(node.outputs[0])
-                inside.add(id(node.outputs[0]))
+                inside.add(node.outputs[0])
     ends = []
     for end in reversed(region[1:]):
-        nodes = ancestors([end], stop=lambda tensor: tensor is z or id(tensor) not in inside)
-        inner, own = [z, *(node.outputs[0] for node in nodes[:-1])], set(map(id, nodes))
-        if any(graph.is_output(t) or not own.issuperset(map(id, t.outputs)) for t in inner):
+        nodes = ancestors([end], stop=lambda tensor: tensor is z or tensor not in inside)
+        inner, own = [z, *(node.outputs[0] for node in nodes[:-1])], IdentitySet(nodes)
+        if any(graph.is_output(t) or any(reader not in own for reader in t.outputs) for t in inner):
             continue
         if graph.shapes(end) == graph.shapes(z) and graph.dtype(end) == graph.dtype(z) == _GRID.dtype:
             ends.append(end)

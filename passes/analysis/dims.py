@@ -1,4 +1,4 @@
-"""Say a probed size in terms of the inputs' axes, and compute it in the graph from those alone."""
+"""Express a probed size as a product of the inputs' dynamic axes, and build nodes that compute it from them."""
 
 import functools
 import itertools
@@ -21,12 +21,13 @@ class Dim(NamedTuple):
 
 
 def _place(graph: Graph, axis: Axis) -> tuple[gs.Tensor, int]:
+    """The first input that has this axis, and the axis's index in it."""
     pairs = zip(graph.inputs, graph.signature.inputs)
     return next((tensor, spec.dims.index(axis)) for tensor, spec in pairs if axis in spec.dims)
 
 
 def axis_sizes(graph: Graph, axis: Axis) -> tuple[int, ...]:
-    """Its size at each probe."""
+    """The size of an axis at each probe."""
     tensor, index = _place(graph, axis)
     return tuple(shape[index] for shape in graph.shapes(tensor))
 
@@ -48,11 +49,12 @@ def _fit(sizes: tuple[int, ...], axes: tuple[tuple[Axis, tuple[int, ...]], ...])
 
 
 def dims(graph: Graph, tensor: gs.Tensor) -> list[Dim | None]:
+    """Each dimension of a tensor as a product of axes, or None where it is not one."""
     return [fit(graph, sizes) for sizes in zip(*graph.shapes(tensor))]
 
 
 def size_tensor(graph: Graph, sizes: Sequence[int]) -> gs.Tensor:
-    """int64 [1], with these values at the probes."""
+    """An int64 [1] tensor that has these values at the probes."""
     dim = fit(graph, sizes)
     if dim is None:
         raise Declined(f"a size ({sizes[0]} at the first probe) is no multiple of the batch and sequence lengths")
@@ -71,7 +73,7 @@ def shape_tensor(graph: Graph, shapes: ProbedShapes) -> gs.Tensor:
 
 
 def reshape(graph: Graph, tensor: gs.Tensor, shapes: ProbedShapes) -> gs.Tensor:
-    """Reshape, to a constant target where one can say it."""
+    """Reshape to `shapes`, with a constant target shape where that is possible."""
     if graph.shapes(tensor) == shapes:
         return tensor
     old, new = list(zip(*graph.shapes(tensor))), list(zip(*shapes))

@@ -1,4 +1,7 @@
-"""Name what is added to attention's scores: padding, a band (causal or a window), a bias by relative position."""
+"""Recognize the bias on attention's scores as padding, a band (causal or a window), and a relative-position bias.
+
+A bias that is recognized is "named": the fused op computes it from a few attributes, and needs no [seq, seq] tensor.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -39,7 +42,7 @@ class _Sample:
 
 
 def name_mask(graph: Graph, bias: gs.Tensor, scores: ProbedShapes) -> Mask | None:
-    """The mask that the 4-D `bias` is at every probe, or None if it has no name."""
+    """The `Mask` that equals the 4-D `bias` at every probe, or None if there is none."""
     # A bias that reads ids or a mask, yet hides no padding, only looks constant because of what the probes drew.
     guesses = paddings(graph, scores) if graph.levels.of(bias) == Level.IDS else [None]
     for padding in guesses:
@@ -50,13 +53,13 @@ def name_mask(graph: Graph, bias: gs.Tensor, scores: ProbedShapes) -> Mask | Non
 
 
 def is_exact(graph: Graph, bias: gs.Tensor, scores: ProbedShapes, mask: Mask) -> bool:
-    """Whether the name holds for padded queries too, under right padding. Exporters differ where they see no key."""
+    """Whether `mask` also matches on padded queries. Exporters differ on a query that sees no key."""
     sample = _sample(graph, graph.probes[0], bias, scores[0], mask.padding)
     return mask.before < 0 and bool(sample.visible.any(-1).all())
 
 
 def hidden_padding(graph: Graph, bias: gs.Tensor, scores: ProbedShapes) -> Padding | None:
-    """The padding that a bias without a name hides, if any."""
+    """For a bias that has no name: the padding that it hides, if any."""
     for padding in paddings(graph, scores):
         samples = [_sample(graph, probe, bias, shape, padding) for probe, shape in zip(graph.probes[:3], scores)]
         if all(map(_hides_padding, samples)) and any((s.visible & s.real_query).any() for s in samples):
@@ -65,7 +68,7 @@ def hidden_padding(graph: Graph, bias: gs.Tensor, scores: ProbedShapes) -> Paddi
 
 
 def paddings(graph: Graph, scores: ProbedShapes) -> Iterator[Padding]:
-    """Each way in which an input with one element a key could tell padding."""
+    """Yield each way in which an input with one element for each key could mark padding."""
     for tensor, spec in zip(graph.inputs, graph.signature.inputs):
         pairs = zip(graph.shapes(tensor), scores)
         if all(len(own) > 1 and own[0] == s[0] and max(own[1:]) == np.prod(own[1:]) == s[-1] for own, s in pairs):
@@ -111,7 +114,7 @@ def _hides_padding(sample: _Sample) -> bool:
 
 
 def _fit(samples: Sequence[_Sample], padding: Padding | None, heads: int) -> Mask | None:
-    """Read the band and the table off the longest sample, then hold every sample to them."""
+    """Read the band and the relative table from the longest sample, then check them against every sample."""
     longest = samples[-1]
     seen = longest.visible & longest.real_query
     distances = longest.ahead[np.broadcast_to(seen.any((0, 1)), longest.ahead.shape)]

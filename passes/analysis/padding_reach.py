@@ -1,6 +1,7 @@
-"""Whether padding reaches a result. Each question is answered before any edit, by running the graph twice."""
+"""Find out whether padded positions affect a result, by running the graph twice and comparing. It edits nothing."""
 
-from collections.abc import Collection, Sequence
+import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import onnx_graphsurgeon as gs
 
 from ..ir.declined import Declined
 from ..ir.graph import Graph, origin
+from ..ir.identity import IdentitySet
 from ..ir.probe import Probe, Read, read_as_is
 from ..ir.serde import HALF_TYPES
 from ..ir.signature import BATCH, SEQ, Padding
@@ -16,14 +18,18 @@ from .dims import axis_sizes
 from .probe_setup import probe_at
 from .tokens import Tokens, tokens_of
 
+logger = logging.getLogger(__name__)
+
 _TOLERANCE = 1e-4
 
 
-def first_reached(graph: Graph, padding: Padding, packed_nodes: Collection[int], packed_inputs: bool) -> str | None:
-    """Names the first node whose result changes without padding, or gives None if no output does.
+def first_reached(
+    graph: Graph, padding: Padding, packed_nodes: IdentitySet[gs.Node], packed_inputs: bool
+) -> str | None:
+    """Describe the first node whose result changes when padding is removed, or return None if no output does.
 
-    That means zeros wherever the rows of `packed_nodes` (ids) are padded again and, for packed inputs, a batch no
-    wider than its longest sequence.
+    Removal is simulated. The outputs of `packed_nodes` get zeros at padding wherever another node reads them. With
+    `packed_inputs`, the batch is also cut to its longest sequence.
     """
     signature = graph.signature
     seq = graph.probes[1].shape(graph.inputs[[s.name for s in signature.inputs].index(padding.input)])[1:]
@@ -36,15 +42,15 @@ def first_reached(graph: Graph, padding: Padding, packed_nodes: Collection[int],
     }
 
     def is_packed(tensor: gs.Tensor) -> bool:
-        return id(tensor.inputs[0]) in packed_nodes if tensor.inputs else packed_inputs and graph.is_activation(tensor)
+        return tensor.inputs[0] in packed_nodes if tensor.inputs else packed_inputs and graph.is_activation(tensor)
 
     def zero_padding(node: gs.Node, tensor: gs.Tensor, value: np.ndarray) -> np.ndarray:
-        if id(node) not in packed_nodes and is_packed(tensor) and (tokens := tokens_of(graph, tensor)):
+        if node not in packed_nodes and is_packed(tensor) and (tokens := tokens_of(graph, tensor)):
             value = value.copy()
             value.transpose(tokens.order)[~real[:, :width]] = 0
         return value
 
-    mixers = [node for node in graph.nodes() if id(node) not in packed_nodes and graph.is_activation(node.outputs[0])]
+    mixers = [node for node in graph.nodes() if node not in packed_nodes and graph.is_activation(node.outputs[0])]
     watched = [*graph.outputs, *(node.outputs[0] for node in mixers)]
     before = _unrounded(probe_at(graph, feed), watched)
     after = _unrounded(probe_at(graph, narrow), watched, read=zero_padding)
@@ -58,7 +64,7 @@ def first_reached(graph: Graph, padding: Padding, packed_nodes: Collection[int],
 
 
 def free_axes(graph: Graph) -> list[str]:
-    """Of "batch" and "seq", those along which a runtime may pad the inputs without changing a result."""
+    """Which of "batch" and "seq" a runtime may pad without changing a result."""
     signature, free = graph.signature, list[str]()
     if len(signature.paddings) > 1 or not set(signature.axes) <= {BATCH, SEQ}:
         return []
@@ -79,7 +85,8 @@ def free_axes(graph: Graph) -> list[str]:
                 _is_corner(part, full, tokens_of(graph, t), real) for t, part, full in zip(graph.outputs, parts, whole)
             ):
                 free.append(axis.kind)
-    except Declined:
+    except Declined as declined:
+        logger.debug("batches will not be padded or split, since the graph cannot be evaluated: %s", declined)
         return []
     return free
 
@@ -103,6 +110,7 @@ def _unrounded(probe: Probe, targets: Sequence[gs.Tensor], read: Read = read_as_
 
 
 def _is_corner(part: np.ndarray, whole: np.ndarray, tokens: Tokens | None, real: np.ndarray | None) -> bool:
+    """Whether `part`, computed on a smaller batch, equals the leading slice of `whole`."""
     corner = whole[tuple(map(slice, part.shape))]
     if tokens is None or real is None:
         return not _differ(corner, part, None, np.empty(0))

@@ -1,4 +1,4 @@
-"""Find the inputs' axes and the longest sequence, and set up the probes that the later passes ask."""
+"""Find the inputs' dynamic axes and the longest sequence, and set up the probes that later passes use."""
 
 import bisect
 import itertools
@@ -16,16 +16,16 @@ from ..ir.signature import BATCH, SEQ, Axis, Pattern, Signature, describe
 from ..ir.traversal import Level, Levels
 
 DEFAULT_LONGEST = 512
-# Primes, so that no product of them passes for another, and a head count cannot follow any of them.
+# Batch, length and padding of each probe. The sizes are primes, so that no two products of them are equal.
 SAMPLES: tuple[tuple[int, int, Pattern], ...] = ((3, 7, "right"), (2, 13, "left"), (5, 11, "mixed"))
 _COARSE = (64, 96, 128)  # for models that stride or pool, and so cannot take a handful of positions
 _MAX_GROUPS = 6
 
-_Key = str | tuple[str, int]  # a dynamic axis's name or, if it has none, its place
+_Key = str | tuple[str, int]  # a dynamic axis's name or, if it has none, its input and index
 
 
 def set_up_probes(graph: Graph, longest: int = DEFAULT_LONGEST) -> None:
-    """`longest` is lowered to what the model can take, which its position table usually decides."""
+    """Infer the graph's signature and probe it. `longest` is lowered to what the position table allows."""
     for tensor in graph.inputs:
         if tensor.dtype is None or tensor.shape is None:
             raise Unsupported(
@@ -49,7 +49,7 @@ def set_up_probes(graph: Graph, longest: int = DEFAULT_LONGEST) -> None:
 
 
 def probe_as(graph: Graph, signature: Signature, packing: Packing | None = None, like: Graph | None = None) -> None:
-    """For a graph whose signature is known already. The probes have the inputs of those of `like`, if it is given."""
+    """Probe a graph whose signature is already known. With `like`, use the same inputs as that graph's probes."""
     graph.signature, graph.packing = signature, packing
     graph.levels = input_levels(graph)
     feeds = [signature.feed(signature.sizes(batch, seq), "right") for batch, seq, _ in SAMPLES]
@@ -72,7 +72,7 @@ def _keys(tensor: gs.Variable) -> list[int | _Key]:
 
 
 def _axes_by_position(inputs: Sequence[gs.Variable]) -> dict[_Key, Axis]:
-    """The first axis is the batch and the others are lengths. Inputs of rank 2, such as a mask, are asked first."""
+    """Guess that the first axis is the batch and the others are lengths. 2-D inputs take priority."""
     axes: dict[_Key, Axis] = {}
     for tensor in sorted(inputs, key=lambda tensor: len(tensor.shape) != 2):
         for index, key in enumerate(_keys(tensor)):
@@ -118,7 +118,7 @@ def _working_samples(graph: Graph, nodes: Sequence[gs.Node], axes: dict[_Key, Ax
 
 
 def _separate_axes(graph: Graph, nodes: Sequence[gs.Node], axes: dict[_Key, Axis], batch: int, seq: int) -> None:
-    """Some exporters name every axis apart, so names prove nothing. Axes are separate if the model runs so."""
+    """Split the axes that can differ in size. Names prove nothing, so the model is tried with each split."""
     for shared in (SEQ, BATCH):
         keys = [key for key, axis in axes.items() if axis == shared][1 : _MAX_GROUPS + 1]
         groups = [group for count in range(1, len(keys) + 1) for group in itertools.combinations(keys, count)]
@@ -134,6 +134,8 @@ def _separate_axes(graph: Graph, nodes: Sequence[gs.Node], axes: dict[_Key, Axis
 
 
 def _longest(graph: Graph, nodes: Sequence[gs.Node], least: int, most: int) -> int:
+    """The longest length from `least` to `most` at which every node can run."""
+
     def sizes(seq: int) -> dict[Axis, int]:
         return {axis: seq if axis.kind == "seq" else 2 for axis in graph.signature.axes}
 

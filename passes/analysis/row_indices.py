@@ -11,7 +11,7 @@ from ..ir.graph import Graph
 
 
 class Rows:
-    """From lengths. Uses no op whose shape depends on data, so TensorRT-RTX can build it."""
+    """Indices from `cu_seqlens`. No op here has a data-dependent shape, so TensorRT-RTX can build them."""
 
     def __init__(self, graph: Graph, cu_seqlens: gs.Tensor, max_seqlen: gs.Tensor, per_token: gs.Tensor) -> None:
         self._add, self.cu_seqlens, self.max_seqlen, self._per_token = graph.add, cu_seqlens, max_seqlen, per_token
@@ -21,30 +21,32 @@ class Rows:
         return self._add("Gather", packed, self.source, axis=0)
 
     def pack(self, padded: gs.Tensor, rest: tuple[int, ...]) -> gs.Tensor:
+        """[batch, seq, *rest] to [tokens, *rest]."""
         return self._add("Gather", self._add("Reshape", padded, [-1, *rest]), self.place, axis=0)
 
     @property
     def batch(self) -> gs.Tensor:
-        """int64 [1], as is `seq`."""
+        """int64 [1]: the number of sequences."""
         return self._add("Sub", self._add("Shape", self.cu_seqlens), [1])
 
     @property
     def seq(self) -> gs.Tensor:
+        """int64 [1]: the padded length."""
         return self._add("Shape", self.max_seqlen)
 
     @property
     def real(self) -> gs.Tensor:
-        """bool [batch, seq]"""
+        """bool [batch, seq]: which positions hold a real token."""
         return self._add("Less", self._rows, self._add("Unsqueeze", self._ends, [1]))
 
     @property
     def source(self) -> gs.Tensor:
-        """[batch, seq]: the packed row of each place, or any valid row where it is padding."""
+        """[batch, seq]: the packed row of each position, or some valid row at padding."""
         return self._add("Where", self.real, self._rows, 0)
 
     @property
     def column(self) -> gs.Tensor:
-        """[tokens]: where each packed row stands in its sequence, or any valid column for a spare row."""
+        """[tokens]: each packed row's position in its sequence, or some valid position for a spare row."""
         add = self._add
         return add(
             "Min",
@@ -54,12 +56,12 @@ class Rows:
 
     @property
     def place(self) -> gs.Tensor:
-        """[tokens]: likewise in the flattened [batch, seq]."""
+        """[tokens]: each packed row's index in the flattened [batch, seq]."""
         return self._add("Add", self._add("Mul", self._sequence, self.seq), self.column)
 
     @property
     def members(self) -> gs.Tensor:
-        """bool [batch, tokens]: which rows are each sequence's."""
+        """bool [batch, tokens]: which packed rows belong to each sequence."""
         add = self._add
         starts, ends = (add("Unsqueeze", x, [1]) for x in (self._starts, self._ends))
         return add("And", add("GreaterOrEqual", self._token, starts), add("Less", self._token, ends))
@@ -89,7 +91,7 @@ class Rows:
 
     @property
     def _sequence(self) -> gs.Tensor:
-        """[tokens]: how many sequences end before each row. The last one is not counted, so it takes the spare rows."""
+        """[tokens]: the sequence that each row belongs to. Spare rows count toward the last one."""
         add = self._add
         others = add("Concat", add("Slice", self._ends, [0], [-1]), [np.iinfo(np.int32).max], axis=0)  # never empty
         ended = add("Cast", add("GreaterOrEqual", add("Unsqueeze", self._token, [1]), others), to=TensorProto.INT32)
@@ -100,7 +102,7 @@ class Rows:
 
 
 class MaskedRows(Rows):
-    """From an int32 [batch, seq] mask of 0 and 1, with padding anywhere."""
+    """Indices from an int32 [batch, seq] mask of 0 and 1, which may have padding anywhere."""
 
     def __init__(self, graph: Graph, mask: gs.Tensor) -> None:
         add, zero = graph.add, np.int32(0)

@@ -1,4 +1,4 @@
-"""Which tensors hold one row a token, and how a node that treats each token alone reads in packed form.
+"""Find the tensors that hold one row for each token, and rewrite token-wise nodes to work on packed rows.
 
 The packed form of such a tensor is [tokens, *its other axes].
 """
@@ -11,9 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtfuse.plugins.ops.attention import FusedAttention
+from trtfuse.plugins.ops.base import Role
 from trtfuse.plugins.ops.catalog import fused_op
-from trtfuse.plugins.ops.embed_norm import EmbedNorm
 
 from ..ir.declined import Declined
 from ..ir.graph import Graph
@@ -25,7 +24,7 @@ from .views import indices, is_layout, push, select_columns
 
 @dataclass(frozen=True)
 class Tokens:
-    """Where a tensor's batch and sequence axes are, the sizes of its others, and its type."""
+    """The layout of a per-token tensor: the indices of its batch and sequence axes, its other sizes, its type."""
 
     batch: int
     seq: int
@@ -42,19 +41,23 @@ class Tokens:
         return [*self.axes, *(axis for axis in range(len(self.rest) + 2) if axis not in self.axes)]
 
     def packed_axis(self, axis: int) -> int:
-        """0 for the batch or sequence axis."""
+        """The index of an axis after packing. The batch and sequence axes both become 0."""
         return max(0, self.order.index(axis % len(self.order)) - 1)
 
 
 @dataclass(frozen=True)
 class PackedRewrite:
-    """`build` makes a node's packed outputs from `reads`, of which those with Tokens come packed."""
+    """How to compute a node's outputs in packed form.
+
+    `build` takes the tensors in `reads` and returns the outputs. A tensor with a `Tokens` layout is packed first.
+    """
 
     reads: Sequence[tuple[gs.Tensor, Tokens | None]]
     build: Callable[[list[gs.Tensor]], list[gs.Tensor]]
 
 
 def tokens_of(graph: Graph, tensor: gs.Tensor) -> Tokens | None:
+    """The tensor's layout, or None if it does not hold one row for each token."""
     try:
         found = dims(graph, tensor)
     except Declined:
@@ -67,12 +70,12 @@ def tokens_of(graph: Graph, tensor: gs.Tensor) -> Tokens | None:
 
 
 def token_wise(graph: Graph, node: gs.Node) -> PackedRewrite | None:
-    """None if the node mixes tokens, or might. Attention, which does, is planned by the caller."""
+    """The node's packed form, or None if it may mix tokens."""
     outputs = [tokens_of(graph, tensor) for tensor in node.outputs]
     if not all(outputs) or (out := outputs[0]) is None:
         return None
     op = fused_op(node.domain, node.op)
-    if isinstance(op, FusedAttention) or (node.domain and op is None):
+    if node.domain and not (op and op.token_wise):
         return None
     if node.op in ELEMENTWISE:
         return PackedRewrite(
@@ -87,7 +90,7 @@ def token_wise(graph: Graph, node: gs.Node) -> PackedRewrite | None:
     if any(tokens.axes != first.axes if tokens else t.name and not isinstance(t, gs.Constant) for t, tokens in reads):
         return None
     if op is not None:
-        over_features = isinstance(op, EmbedNorm) or first.packed_axis(-1)
+        over_features = op.roles[op.inputs[0]] is Role.IDS or first.packed_axis(-1)
         return PackedRewrite(reads, lambda xs: graph.clone(node, xs)) if over_features else None
     if node.op in (*NORMS, "Softmax", "LogSoftmax", "Concat", "ArgMax", "ArgMin", "LpNormalization"):
         axis = node.attrs.get("axis", 0 if node.op.startswith("Arg") else -1) % len(first.order)
@@ -118,7 +121,7 @@ def _broadcast(graph: Graph, tensor: gs.Tensor, out: Tokens) -> tuple[gs.Tensor,
 
 
 def _layout(graph: Graph, node: gs.Node, source: Tokens, outputs: list[Tokens]) -> PackedRewrite | None:
-    """Token-wise if each token's result is the same pick of its own features."""
+    """The packed form of a layout op, if it takes the same columns from each token's own row."""
     picks, width = [], math.prod(source.rest)
     for output, tokens in zip(node.outputs, outputs):
         columns = None
@@ -143,12 +146,14 @@ def _layout(graph: Graph, node: gs.Node, source: Tokens, outputs: list[Tokens]) 
 
 
 class Pick(NamedTuple):
+    """One token taken from every sequence, as a CLS pooler does."""
+
     source: Tokens
     column: int  # from the end, if negative
 
 
 def pick_of(graph: Graph, node: gs.Node) -> Pick | None:
-    """What the node takes, if that is the same token of every sequence, whole."""
+    """The token that the node takes, if it takes the same whole token from every sequence."""
     if node.op not in ("Gather", "Slice") or not is_layout(graph, node):
         return None
     source, (picked,) = tokens_of(graph, node.inputs[0]), node.outputs

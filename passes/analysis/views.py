@@ -1,6 +1,6 @@
-"""Chains of Reshape, Transpose, Split, Slice and the like  ->  the little that they do in all.
+"""Work out the net effect of a chain of layout ops, such as Reshape, Transpose, Split and Slice.
 
-An index tensor is pushed through the chain, so its spelling does not matter.
+A tensor of indices is run through the chain, so it does not matter how the chain is spelled.
 """
 
 import math
@@ -20,7 +20,7 @@ BY_HEAD = (0, 2, 1, 3)  # between [batch, seq, heads, head_size] and [batch, hea
 
 
 class View(NamedTuple):
-    """A tensor's rows are those of `base`, under SWAP if `swapped`, cut down to `columns` unless that is None."""
+    """A tensor seen as the rows of `base`: transposed by SWAP if `swapped`, and cut to `columns` if given."""
 
     base: gs.Tensor
     swapped: bool = False
@@ -28,13 +28,14 @@ class View(NamedTuple):
 
 
 def is_layout(graph: Graph, node: gs.Node) -> bool:
-    """Whether the node rearranges an activation in a way that only shapes decide."""
+    """Whether the node only rearranges an activation, in a way that depends on shapes alone."""
     if node.op not in LAYOUTS or node.domain or not graph.is_activation(node.inputs[0]):
         return False
     return all(graph.levels.of(tensor) <= Level.SHAPE for tensor in node.inputs[1:])
 
 
 def indices(probe: Probe, tensor: gs.Tensor) -> np.ndarray:
+    """An array of the tensor's shape in which each element is its own flat index."""
     shape = probe.shape(tensor)
     return np.arange(math.prod(shape)).reshape(shape)
 
@@ -45,7 +46,7 @@ def push(probe: Probe, start: gs.Tensor, end: gs.Tensor) -> np.ndarray:
 
 
 def views(graph: Graph, end: gs.Tensor) -> Iterator[View]:
-    """Each way to see `end` as a view of an earlier tensor, the earliest first."""
+    """Yield each way to see `end` as a view of an earlier tensor, starting with the earliest."""
     chain = [end]
     while (node := producer(chain[-1])) is not None and is_layout(graph, node):
         chain.append(node.inputs[0])
@@ -75,7 +76,7 @@ def _view(graph: Graph, base: gs.Tensor, end: gs.Tensor) -> View | None:
 
 
 def _row_width(base: Shape, end: Shape) -> int:
-    """How many elements `end` has for each row of `base`, if its leading axes count those rows. Else 0."""
+    """The elements that `end` has for each row of `base`, or 0 if its leading axes do not count those rows."""
     rows = math.prod(base[:-1])
     return next((math.prod(end[axis:]) for axis in range(len(end)) if math.prod(end[:axis]) == rows), 0)
 
@@ -85,6 +86,7 @@ def transpose(graph: Graph, tensor: gs.Tensor, perm: Sequence[int]) -> gs.Tensor
 
 
 def is_run(columns: np.ndarray) -> bool:
+    """Whether the columns are consecutive."""
     return bool(np.all(np.diff(columns) == 1))
 
 

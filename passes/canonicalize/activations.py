@@ -7,7 +7,6 @@ from ..ir.graph import Graph
 
 
 def canonical_activations(graph: Graph) -> None:
-    """An activation that no projection took  ->  its one spelling."""
     graph.rewrite([node for node in graph.nodes() if graph.is_activation(node.outputs[0])], _respell)
 
 

@@ -24,7 +24,7 @@ def _collapse(graph: Graph, node: gs.Node) -> None:
         is_read = graph.is_output(end) or not all(is_layout(graph, reader) for reader in readers(end))
         if is_read and graph.rank(end) == 4 and _split_heads_last(graph, end):
             continue
-        while is_read and not (view := next(views(graph, end), None)):  # then as much of the chain as is one
+        while is_read and not (view := next(views(graph, end), None)):  # try a shorter part of the chain
             is_read = (writer := producer(end)) is not None and is_layout(graph, writer)
             end = writer.inputs[0] if writer is not None else end
         if is_read and view:
@@ -35,7 +35,7 @@ def _collapse(graph: Graph, node: gs.Node) -> None:
 
 
 def _split_heads_last(graph: Graph, end: gs.Tensor) -> bool:
-    """Q, K or V, cut from one projection after heads were split  ->  cut first. TensorRT-RTX crashes on the former."""
+    """Cut Q, K or V from a merged projection before heads are split. The reverse crashes TensorRT-RTX."""
     if not is_layout(graph, end.inputs[0]):
         return False
     by_token = graph.add("Transpose", end, perm=list(BY_HEAD))

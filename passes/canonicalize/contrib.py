@@ -1,4 +1,4 @@
-"""ONNX Runtime's own fused ops  ->  standard ones. TensorRT cannot load them, and the fusions find them again.
+"""ONNX Runtime's fused ops, which TensorRT cannot load  ->  standard ops, which our passes then fuse again.
 
 This runs before the graph is probed, since no shape is known past an op that is not standard.
 """
@@ -16,8 +16,8 @@ from ..ir.probe import Probe
 from ..ir.traversal import Level, Levels, optional_input
 from .contrib_attention import attention, multi_head_attention, relative_position_bias
 
-_Rule = Callable[[Graph, gs.Node], list[gs.Tensor | None]]  # gives the node's outputs, or None for one it lacks
-_SIZE = 4  # of every dynamic axis, in the one probe that tells ranks and types here
+_Rule = Callable[[Graph, gs.Node], list[gs.Tensor | None]]  # returns the node's outputs, with None for any it omits
+_SIZE = 4  # of every dynamic axis, in the temporary probe that supplies ranks and types
 
 
 def expand_contrib(graph: Graph) -> None:
@@ -42,15 +42,15 @@ def _expand(graph: Graph, node: gs.Node) -> None:
     advice = "start from the export that ONNX Runtime was given"
     try:
         results = _RULES[node.op](graph, node)
-    except Declined as reason:
-        raise Declined(f"it is ONNX Runtime's {node.op} and {reason}; {advice}") from None
+    except Declined as declined:
+        raise Declined(f"it is ONNX Runtime's {node.op} and {declined.cause}", advice) from None
     except (KeyError, IndexError, ValueError):
-        raise Declined(f"it lacks an input or attribute of ONNX Runtime's {node.op}; {advice}") from None
+        raise Declined(f"it lacks an input or attribute of ONNX Runtime's {node.op}", advice) from None
     results += [None] * len(node.outputs)
     if any(
         new is None and old.name and (old.outputs or graph.is_output(old)) for old, new in zip(node.outputs, results)
     ):
-        raise Declined(f"it is ONNX Runtime's {node.op}, and its statistics or its cache are read; {advice}")
+        raise Declined(f"it is ONNX Runtime's {node.op}, and its statistics or its cache are read", advice)
     for old, new in zip(node.outputs, results):
         if old.name and new is not None:
             graph.replace(old, new)
@@ -96,7 +96,7 @@ def _skip_norm(graph: Graph, node: gs.Node) -> list[gs.Tensor | None]:
     x, skip, gamma = node.inputs[:3]
     rms = node.op == "SkipSimplifiedLayerNormalization"
     bias, beta = (optional_input(node, 3), None) if rms else (optional_input(node, 4), optional_input(node, 3))
-    # The op adds its bias to both terms. It belongs to the projection's, whichever that is.
+    # The op adds its bias to the sum. Attach it to the term that comes from a projection, which can absorb it.
     x, skip = sorted((x, skip), key=lambda term: not any(writer.op == "MatMul" for writer in term.inputs))
     total = graph.add("Add", _plus(graph, x, bias), skip)
     weights, epsilon = [gamma] if beta is None else [gamma, beta], node.attrs.get("epsilon", 1e-12)

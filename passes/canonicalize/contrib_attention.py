@@ -1,4 +1,4 @@
-"""ONNX Runtime's attention ops  ->  products and a softmax. Each rule gives its node's outputs."""
+"""ONNX Runtime's attention ops  ->  products and a softmax. Each rule returns its node's outputs."""
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -56,6 +56,7 @@ def _count_to(graph: Graph, size: gs.Tensor) -> gs.Tensor:
 
 
 def _ahead(graph: Graph, queries: gs.Tensor, keys: gs.Tensor) -> gs.Tensor:
+    """[queries, keys]: the position of each key minus that of each query."""
     return graph.add("Sub", _count_to(graph, keys), graph.add("Unsqueeze", _count_to(graph, queries), [1]))
 
 
@@ -82,7 +83,7 @@ def _attend(
 
 
 def _hidden(graph: Graph, mask: gs.Tensor, keys: gs.Tensor, batch: int) -> gs.Tensor:
-    """bool [batch, 1, queries or 1, keys], from lengths or from a mask of rank 2 or 3."""
+    """bool [batch, 1, queries or 1, keys]: the hidden keys, from lengths or from a mask of rank 2 or 3."""
     shape = graph.shapes(mask)[0]
     if shape == (batch,):
         lengths = graph.add("Unsqueeze", graph.add("Cast", mask, to=7), [1, 2, 3])

@@ -1,4 +1,4 @@
-"""Gemm, Einsum, Attention and RotaryEmbedding  ->  MatMul and plain ops, so that the fusions meet one spelling."""
+"""Gemm, Einsum, Attention and RotaryEmbedding  ->  MatMul and plain ops, so that the fusions see one spelling."""
 
 import math
 import string
@@ -21,14 +21,14 @@ def expand_products(graph: Graph) -> None:
 
 
 def _rotary(graph: Graph, node: gs.Node) -> None:
-    """As plain ops it is seen to treat each token alone, so padding can be removed around it."""
+    """In plain ops the rotation is visibly token-wise, so it can run on packed rows."""
     add, (x, cos, sin), positions = graph.add, node.inputs[:3], optional_input(node, 3)
     is_flat = graph.rank(x) == 3
     by_token = add("Reshape", x, [0, 0, node.attrs["num_heads"], -1]) if is_flat else transpose(graph, x, BY_HEAD)
     head_size = graph.shapes(by_token)[0][-1]
     half = (node.attrs.get("rotary_embedding_dim") or head_size) // 2
     if node.attrs.get("interleaved") or 2 * half != head_size:
-        return
+        raise Declined("it rotates neighbouring pairs, or only part of each head")
     cos, sin = (add("Unsqueeze", t if positions is None else add("Gather", t, positions), [2]) for t in (cos, sin))
     first, second = add("Slice", by_token, [0], [half], [-1]), add("Slice", by_token, [half], [head_size], [-1])
     real = add("Sub", add("Mul", first, cos), add("Mul", second, sin))
@@ -96,7 +96,7 @@ def _subscripts(graph: Graph, node: gs.Node) -> tuple[str, str, str]:
 
 def _attention(graph: Graph, node: gs.Node) -> None:
     if any(t.name for t in node.inputs[4:]) or any(t.outputs or graph.is_output(t) for t in node.outputs[1:]):
-        raise Declined("it has a key-value cache or returns its scores; export it without them")
+        raise Declined("it has a key-value cache or returns its scores", "export it without them")
     if node.attrs.get("softcap"):
         raise Declined("it caps its scores with a tanh, which the kernel does not do")
     flat = graph.rank(node.inputs[0]) == 3

@@ -13,6 +13,7 @@ import onnx_graphsurgeon as gs
 from ..analysis.dims import reshape
 from ..ir.declined import Declined
 from ..ir.graph import Graph
+from ..ir.identity import IdentityMap, IdentitySet
 from ..ir.probe import Probe
 from ..ir.traversal import (
     ELEMENTWISE,
@@ -83,40 +84,33 @@ def _is_part(graph: Graph, node: gs.Node, root: gs.Node) -> bool:
 
 
 def _starts(graph: Graph, root: gs.Node) -> list[gs.Tensor]:
-    """The activations that lead to the root, nearest first, up to where two unrelated ones meet."""
+    """Candidates for the norm's input: the activations that lead to the square root, nearest first."""
     found = [_radicand(root)]
     for tensor in found:
         node = producer(tensor)
         if node is not None and _is_part(graph, node, root) and len(found) < _MAX_NODES // 2:
             found += [t for t in node.inputs if graph.is_activation(t) and not any(t is known for known in found)]
-    order = {
-        id(t): i
-        for i, node in enumerate(ancestors(found, lambda t: not any(t is f for f in found)))
-        for t in node.outputs
-    }
-    return sorted(found, key=lambda tensor: -order.get(id(tensor), -1))
+    inside = IdentitySet(found)
+    nodes = ancestors(found, stop=lambda tensor: tensor not in inside)
+    order = IdentityMap((tensor, index) for index, node in enumerate(nodes) for tensor in node.outputs)
+    return sorted(found, key=lambda tensor: -order.get(tensor, -1))
 
 
 def _ends(graph: Graph, root: gs.Node, x: gs.Tensor) -> list[gs.Tensor]:
-    """The tensors of x's size that follow the root and are computed from x alone."""
-    region, inside, after = [x], {id(x)}, set[int]()
+    """Candidates for the norm's output: tensors of x's size that follow the square root and depend only on x."""
+    region, inside, after = [x], IdentitySet([x]), IdentitySet[gs.Tensor]()
     for tensor in region:
         for node in readers(tensor):
-            closed = all(id(t) in inside or graph.levels.of(t) <= Level.SHAPE for t in node.inputs)
-            if (
-                closed
-                and _is_part(graph, node, root)
-                and id(node.outputs[0]) not in inside
-                and len(region) < _MAX_NODES
-            ):
+            closed = all(t in inside or graph.levels.of(t) <= Level.SHAPE for t in node.inputs)
+            if closed and _is_part(graph, node, root) and node.outputs[0] not in inside and len(region) < _MAX_NODES:
                 region += node.outputs
-                inside.update(map(id, node.outputs))
-                if node is root or any(id(t) in after for t in node.inputs):
-                    after.update(map(id, node.outputs))
+                inside.update(node.outputs)
+                if node is root or any(t in after for t in node.inputs):
+                    after.update(node.outputs)
     if not after or not graph.rank(x) or len({shape[-1] for shape in graph.shapes(x)}) > 1:
         return []
     sizes = [(np.prod(shape), shape[-1]) for shape in graph.shapes(x)]
-    return [y for y in region if id(y) in after and [(np.prod(s), *s[-1:]) for s in graph.shapes(y)] == sizes]
+    return [y for y in region if y in after and [(np.prod(s), *s[-1:]) for s in graph.shapes(y)] == sizes]
 
 
 def _in_float64(probe: Probe, x: gs.Tensor, y: gs.Tensor) -> Callable[[np.ndarray], np.ndarray]:
@@ -135,6 +129,7 @@ def _rows(probe: Probe, x: gs.Tensor, rng: np.random.Generator) -> np.ndarray:
 
 
 def _fit(graph: Graph, x: gs.Tensor, y: gs.Tensor) -> _Norm | None:
+    """The norm that computes `y` from `x`, or None if no LayerNorm or RMSNorm does."""
     if graph.dtype(x) != np.float32 or graph.shapes(x)[0][-1] < 2:
         return None
     rng, tiny, huge = np.random.default_rng(0), 1e-5, 1e7
@@ -152,7 +147,7 @@ def _fit(graph: Graph, x: gs.Tensor, y: gs.Tensor) -> _Norm | None:
         for turn, probe in enumerate(graph.probes[:3]):
             rows = _rows(probe, x, rng)
             rows = rng.normal(size=rows.shape) + rng.normal(size=(len(rows), 1))
-            # Among them the size at which epsilon counts most.
+            # Rows of many magnitudes, including the one at which epsilon matters most.
             rows *= np.resize(np.roll([norm.epsilon**0.5 or 1, 1, 1e-2, 1e3, 1e-4, 1e-6], -turn), len(rows))[:, None]
             if not np.allclose(_in_float64(probe, x, y)(rows), norm(rows), rtol=1e-6, atol=1e-6 * abs(gamma[best])):
                 return None
@@ -168,7 +163,7 @@ def _emit(graph: Graph, x: gs.Tensor, norm: _Norm) -> gs.Tensor:
 
 
 def _complete(graph: Graph, node: gs.Node) -> None:
-    """Give a norm over the last axis full-width weights, and a LayerNorm its beta."""
+    """Normalize a norm over the last axis: full-width weights, an explicit epsilon, and a beta for LayerNorm."""
     x, width = node.inputs[0], graph.shapes(node.inputs[0])[0][-1]
     if node.attrs.get("axis", -1) not in (-1, graph.rank(x) - 1):
         return

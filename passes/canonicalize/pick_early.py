@@ -9,6 +9,7 @@ from ..analysis.dims import reshape
 from ..analysis.tokens import PackedRewrite, Pick, Tokens, pick_of, token_wise
 from ..analysis.views import transpose
 from ..ir.graph import Graph
+from ..ir.identity import IdentityMap, IdentitySet
 from ..ir.traversal import LAYOUTS, readers
 
 
@@ -19,25 +20,25 @@ def pick_early(graph: Graph) -> None:
 def _sink(graph: Graph, node: gs.Node) -> None:
     if (pick := pick_of(graph, node)) is None:
         return
-    region, plans = {id(node)}, []  # the nodes of which only the picked rows are needed, last first
+    region, plans = IdentitySet([node]), []  # nodes of which only the picked rows are read, last first
     for other in reversed(graph.nodes()):
         outputs = other.outputs
-        read_by = {id(reader) for tensor in outputs for reader in readers(tensor)}
+        read_by = IdentitySet(reader for tensor in outputs for reader in readers(tensor))
         is_inside = read_by and read_by <= region and not any(map(graph.is_output, outputs))
         if is_inside and graph.is_activation(outputs[0]) and (plan := token_wise(graph, other)):
-            region.add(id(other))
+            region.add(other)
             plans.append((other, plan))
     if any(other.op not in LAYOUTS for other, _ in plans):
         graph.replace(node.outputs[0], reshape(graph, _picked(graph, node, pick, plans), graph.shapes(node.outputs[0])))
 
 
 def _picked(graph: Graph, node: gs.Node, pick: Pick, plans: list[tuple[gs.Node, PackedRewrite]]) -> gs.Tensor:
-    """One row a sequence is a packed tensor too, so the plans for packing serve."""
-    rows: dict[int, gs.Tensor] = {}
+    """Rebuild the region on the picked rows. They form a packed tensor, so the packed rewrites apply."""
+    rows: IdentityMap[gs.Tensor, gs.Tensor] = IdentityMap()
 
     def row(tensor: gs.Tensor, tokens: Tokens) -> gs.Tensor:
-        if id(tensor) in rows:
-            return rows[id(tensor)]
+        if tensor in rows:
+            return rows[tensor]
         taken = graph.add("Gather", tensor, pick.column, axis=tokens.seq)
         order = [axis - (axis > tokens.seq) for axis in tokens.order if axis != tokens.seq]
         return transpose(graph, taken, order)
@@ -45,5 +46,5 @@ def _picked(graph: Graph, node: gs.Node, pick: Pick, plans: list[tuple[gs.Node, 
     for other, plan in reversed(plans):
         graph.scope = other.name
         results = plan.build([row(tensor, tokens) if tokens else tensor for tensor, tokens in plan.reads])
-        rows.update(zip(map(id, other.outputs), results))
+        rows.update(zip(other.outputs, results))
     return row(node.inputs[0], pick.source)

@@ -1,6 +1,6 @@
 """Shape(activation)  ->  the same sizes, taken from the graph's inputs.
 
-An activation whose shape is read cannot be fused away, and glue that hangs on it cannot be shared between layers.
+An activation whose shape is read cannot be fused away, and masks computed from it cannot be shared between layers.
 """
 
 import onnx_graphsurgeon as gs

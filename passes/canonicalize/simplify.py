@@ -7,7 +7,7 @@ from onnx import helper
 from ..ir.graph import Graph
 from ..ir.traversal import is_op, optional_input
 
-# Op: the operand that leaves the other as it is, and the places where it may stand.
+# For each op: its neutral element, and the input positions where that leaves the other operand unchanged.
 _NEUTRAL = {"Add": (0, (0, 1)), "Sub": (0, (1,)), "Mul": (1, (0, 1)), "Div": (1, (1,))}
 
 
@@ -17,7 +17,7 @@ def simplify(graph: Graph) -> None:
 
 def _simplify(graph: Graph, node: gs.Node) -> None:
     for index, tensor in enumerate(node.inputs):
-        if isinstance(tensor, gs.Constant) and tensor.values.size <= 64:  # so that twins read the same tensor
+        if isinstance(tensor, gs.Constant) and tensor.values.size <= 64:  # so that duplicates have equal inputs
             shared = graph.constant(tensor.values, name=tensor.name)
             if shared is not tensor:
                 node.inputs[index] = shared

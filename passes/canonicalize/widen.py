@@ -1,5 +1,6 @@
-"""Make a half-precision export fp32 inside, so that the fusions see one type. Inputs and outputs keep theirs."""
+"""Convert a half-precision export to fp32 inside, so that fusions see one type. Inputs and outputs keep theirs."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 
@@ -8,9 +9,13 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto, helper, numpy_helper
 
 from ..ir.graph import Graph
+from ..ir.identity import IdentitySet
 from ..ir.serde import CAPTURES, HALF_TYPES
 
+logger = logging.getLogger(__name__)
+
 _HALF = {"float16": "fp16", "bfloat16": "bf16"}
+_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
 
@@ -33,8 +38,9 @@ def coarsest_step(graph: Graph) -> str:
 
 def widen(graph: Graph, output_types: Sequence[np.dtype | None]) -> None:
     nodes = graph.nodes()
-    if any(CAPTURES in node.attrs or node.op.endswith("uantizeLinear") for node in nodes):
-        return  # a subgraph or a quantizer fixes types that cannot be changed from here
+    if any(CAPTURES in node.attrs or node.op in _QUANTIZERS for node in nodes):
+        logger.debug("the source keeps its types, since a subgraph or a quantizer fixes them")
+        return
     for tensor in _constants(graph):
         if tensor.values.dtype.name in _HALF:
             graph.replace(tensor, gs.Constant(tensor.name, tensor.values.astype(np.float32)))
@@ -54,4 +60,4 @@ def widen(graph: Graph, output_types: Sequence[np.dtype | None]) -> None:
 
 
 def _constants(graph: Graph) -> list[gs.Constant]:
-    return list({id(t): t for node in graph.nodes() for t in node.inputs if isinstance(t, gs.Constant)}.values())
+    return list(IdentitySet(t for node in graph.nodes() for t in node.inputs if isinstance(t, gs.Constant)))

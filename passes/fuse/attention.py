@@ -4,6 +4,7 @@ The operands of the two products are laid out as [batch, seq, heads * head_size]
 them. `collapse_layouts` then cancels those nodes against the source's own.
 """
 
+import logging
 import math
 
 import numpy as np
@@ -11,6 +12,7 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
 from trtfuse.plugins.ops.attention import MAX_HEAD_SIZE, FusedAttention
+from trtfuse.plugins.ops.base import Role
 from trtfuse.plugins.ops.catalog import fused_op
 
 from ..analysis.dims import Dim, axis_sizes, expand, fit, reshape
@@ -26,7 +28,8 @@ from ..analysis.masks import (
 from ..analysis.padding_reach import padded_queries_count
 from ..analysis.views import is_layout, transpose
 from ..ir.declined import Declined
-from ..ir.graph import Graph, ProbedShapes, require_float
+from ..ir.graph import Graph, ProbedShapes, origin, require_float
+from ..ir.identity import ByIdentity
 from ..ir.signature import Padding
 from ..ir.traversal import is_op, producer
 from .attention_match import (
@@ -39,7 +42,9 @@ from .attention_match import (
     weights_to_product,
 )
 
-_Names = dict[tuple[int, ProbedShapes], tuple[gs.Tensor, Mask | None]]  # layers share one bias, so it is named once
+logger = logging.getLogger(__name__)
+
+_Names = dict[tuple[ByIdentity, ProbedShapes], Mask | None]  # layers share one bias, so it is analysed once
 
 
 def fuse_attention(graph: Graph) -> None:
@@ -48,12 +53,13 @@ def fuse_attention(graph: Graph) -> None:
     candidates = [node for node in graph.nodes("Softmax") if feeds_a_product(graph, node)]
     graph.rewrite(candidates, lambda graph, softmax: _fuse(graph, softmax, names), family="FusedAttention")
     for node in graph.nodes():
-        if isinstance(op := fused_op(node.domain, node.op), FusedAttention) and op.padding == "Masked":
-            _record(graph, padding_of(graph, node.inputs[3]))
+        if op := fused_op(node.domain, node.op):
+            for name in op.inputs_with(Role.KEY_MASK):
+                _record(graph, padding_of(graph, op.bind(node.inputs)[name]))
 
 
 def _over_last_axis(graph: Graph, softmax: gs.Node) -> None:
-    """Scores may be laid out as [keys, queries]."""
+    """Transpose around a softmax whose scores are laid out as [keys, queries]."""
     rank = graph.rank(softmax.inputs[0])
     if rank > 2 and softmax.attrs.get("axis", -1) % rank == rank - 2:
         graph.replace(softmax.outputs[0], _swap(graph, graph.add("Softmax", _swap(graph, softmax.inputs[0]), axis=-1)))
@@ -71,7 +77,7 @@ def _fuse(graph: Graph, softmax: gs.Node, names: _Names) -> None:
         raise Declined("its softmax does not run over the keys")
     steps = steps_from_product(graph, scores)
     if any(graph.only_reader(step.node.outputs[0]) is None for step in steps):
-        raise Declined("its scores are an output or have another reader; export without attention outputs")
+        raise Declined("its scores are an output or have another reader", "export without attention outputs")
     weights = weights_to_product(graph, softmax)
     first, second = steps[0].node, weights.product
     if min(graph.rank(tensor) for tensor in (*first.inputs, *second.inputs)) < 3:
@@ -102,7 +108,7 @@ def _swap(graph: Graph, tensor: gs.Tensor) -> gs.Tensor:
 
 
 def _without_scalars(graph: Graph, tensor: gs.Tensor) -> tuple[gs.Tensor, float]:
-    """The tensor with the scalar factors taken out of its layout chain, and their product."""
+    """Remove the scalar factors from the tensor's layout chain. Returns the result and their product."""
     node = producer(tensor)
     if node is not None and is_op(node, "Mul", "Div"):
         for place in (0, 1) if node.op == "Mul" else (0,):
@@ -123,7 +129,7 @@ def _score_shapes(graph: Graph, q: gs.Tensor, k: gs.Tensor, v: gs.Tensor) -> Pro
         raise Declined("its queries share keys or values between heads, which the kernel does not do")
     head_sizes = {shape[-1] for x in (q, k, v) for shape in graph.shapes(x)}
     if len(head_sizes) > 1 or max(head_sizes) > MAX_HEAD_SIZE:
-        raise Declined(f"its head sizes are {sorted(head_sizes)}; the kernel needs one size, up to {MAX_HEAD_SIZE}")
+        raise Declined(f"its head sizes are {sorted(head_sizes)}, and the kernel needs one size, up to {MAX_HEAD_SIZE}")
     (lead,) = leads
     dim = fit(graph, lead)
     if dim is None or len(dim.axes) > 1:
@@ -133,7 +139,7 @@ def _score_shapes(graph: Graph, q: gs.Tensor, k: gs.Tensor, v: gs.Tensor) -> Pro
 
 
 def _static_batch(graph: Graph, q: gs.Tensor, lead: Dim) -> int:
-    """Any divisor computes the same. The true batch lets the layouts cancel and the mask be named."""
+    """Guess a static batch size. Any divisor is correct, but only the true one lets the layouts cancel."""
     shape = graph.shapes(q)[0]
     inputs = sorted((graph.shapes(tensor)[0] for tensor in graph.inputs), key=lambda own: len(own) != 2)
     guesses = [shape[0]] if len(shape) == 4 else [size for own in inputs for size in own[:2] if size != shape[-2]]
@@ -159,6 +165,7 @@ def _four_dimensional(graph: Graph, bias: gs.Tensor, scores: gs.Tensor, shapes: 
 def _masking(
     graph: Graph, softmax: gs.Node, steps: list[ScoreOp], zeroed: list[gs.Tensor], shapes: ProbedShapes, names: _Names
 ) -> tuple[FusedAttention, list[gs.Tensor], Mask]:
+    """Choose the op's variant. Returns it, its inputs after Q, K and V, and the mask."""
     scores = steps[-1].node.outputs[0]
     bias, glue = replay_bias(graph, steps), replay_bias(graph, steps, glue_only=True)
     for condition in zeroed:  # zeroing weights that are hidden anyway only matters where a whole row is
@@ -168,10 +175,12 @@ def _masking(
     if bias is None:
         return FusedAttention(), [], Mask()
     bias = _four_dimensional(graph, bias, scores, shapes)
-    if (id(bias), shapes) not in names:
-        names[id(bias), shapes] = bias, _name(graph, softmax, bias, shapes)
-    mask = names[id(bias), shapes][1]
+    key = ByIdentity(bias), shapes
+    if key not in names:
+        names[key] = _name(graph, softmax, bias, shapes)
+    mask = names[key]
     if mask is None:
+        logger.debug("attention at node %r keeps an explicit bias", origin(softmax.name))
         if glue is not None:
             _record(graph, hidden_padding(graph, _four_dimensional(graph, glue, scores, shapes), shapes))
         return FusedAttention(bias="Bias"), [bias], Mask()
@@ -186,7 +195,8 @@ def _name(graph: Graph, softmax: gs.Node, bias: gs.Tensor, shapes: ProbedShapes)
     if mask and mask.padding and all(s[2] == s[3] for s in shapes) and not is_exact(graph, bias, shapes, mask):
         try:
             return None if padded_queries_count(graph, mask.padding, softmax.outputs[0]) else mask
-        except Declined:  # it cannot be run to tell
+        except Declined as declined:
+            logger.debug("cannot tell whether padded queries affect a result: %s", declined)
             return None
     return mask
 

@@ -25,7 +25,7 @@ class ScoreOp:
 
 @dataclass
 class Weights:
-    """The way from the softmax to the second product."""
+    """The path from the softmax to the second product."""
 
     product: gs.Node
     place: int
@@ -38,13 +38,13 @@ def is_product(graph: Graph, node: gs.Node) -> bool:
 
 
 def feeds_a_product(graph: Graph, softmax: gs.Node) -> bool:
-    """Whether it may be attention at all, and not a classifier's softmax."""
+    """Whether the softmax may belong to attention, as opposed to a classifier."""
     onward = downstream(softmax.outputs[0], lambda node, _: not (node.domain or node.op in ("MatMul", "Shape", *NORMS)))
     return any(is_product(graph, node) for node, _ in onward)
 
 
 def steps_from_product(graph: Graph, scores: gs.Tensor, depth: int = 0) -> list[ScoreOp]:
-    """From the product of queries and keys, which comes first, to `scores`."""
+    """The nodes from the product of queries and keys, which comes first, to `scores`."""
     node = producer(scores)
     if node is not None and is_product(graph, node):
         return [ScoreOp(node)]
@@ -73,6 +73,7 @@ def _score_places(graph: Graph, node: gs.Node) -> list[int]:
 
 
 def factor(graph: Graph, step: ScoreOp) -> float:
+    """The scalar that a step multiplies the scores by."""
     if step.node.op not in ("Mul", "Div"):
         return 1.0
     scalar = graph.scalar(step.node.inputs[1 - step.place]) or 1.0
@@ -104,13 +105,13 @@ def replay_bias(graph: Graph, steps: list[ScoreOp], glue_only: bool = False) -> 
 
 
 def weights_to_product(graph: Graph, softmax: gs.Node) -> Weights:
-    """Only layouts and guards against NaN may come between, and nothing else may read the weights."""
+    """Follow the weights to their product with V. Only layout ops and NaN guards may lie between."""
     tensor, nodes, zeroed = softmax.outputs[0], list[gs.Node](), list[gs.Tensor]()
     while True:
         others = [node for node in readers(tensor) if not is_op(node, "IsNaN")]
         tests = [node.outputs[0] for node in readers(tensor) if is_op(node, "IsNaN")]
         if graph.is_output(tensor) or len(others) != 1 or any(graph.only_reader(t) is not others[0] for t in tests):
-            raise Declined("its probabilities are an output or have another reader; export without attention outputs")
+            raise Declined("its probabilities are an output or have another reader", "export without attention outputs")
         (node,) = others
         if is_product(graph, node):
             return Weights(node, int(node.inputs[1] is tensor), nodes, zeroed)
@@ -123,7 +124,7 @@ def weights_to_product(graph: Graph, softmax: gs.Node) -> Weights:
 
 
 def is_transposed(graph: Graph, steps: list[ScoreOp]) -> bool:
-    """Whether the steps swap the last two axes in all. Declines if they reorder in any other way."""
+    """Whether the net effect of the steps is to swap the last two axes. Any other reordering is declined."""
     verdicts = {False, True}
     for probe in graph.probes[:2]:
         start = found = indices(probe, steps[0].node.outputs[0])

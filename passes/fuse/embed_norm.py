@@ -13,8 +13,9 @@ from trtfuse.plugins.ops.embed_norm import MAX_TABLES, EmbedNorm
 from ..analysis.dims import expand, reshape
 from ..ir.declined import Declined
 from ..ir.graph import Graph, describe_writer
+from ..ir.identity import IdentityMap, IdentitySet
 from ..ir.traversal import NORMS, RESHAPES, ancestors, is_lookup, is_op, optional_input, producer
-from .norm_weights import norm_weights
+from .norm_weights import norm_epsilon, norm_weights
 
 _ON_THE_WAY = (*RESHAPES, "Add", "Sum", "Mul", "Where", "Expand", "Tile", "Slice", "Concat", "Transpose", "Cast")
 
@@ -30,15 +31,15 @@ def fuse_embed_norm(graph: Graph) -> None:
 
 def _follows_lookups(graph: Graph, norm: gs.Node) -> bool:
     """Whether all the activations that the norm reads begin at lookups, with no layer between."""
-    stack, seen = [norm.inputs[0]], set()
+    stack, seen = [norm.inputs[0]], IdentitySet[gs.Tensor]()
     while stack:
         tensor = stack.pop()
         node = producer(tensor)
-        if id(tensor) in seen or not graph.is_activation(tensor) or (node is not None and is_lookup(node)):
+        if tensor in seen or not graph.is_activation(tensor) or (node is not None and is_lookup(node)):
             continue
         if node is None or not is_op(node, *_ON_THE_WAY):
             return False
-        seen.add(id(tensor))
+        seen.add(tensor)
         stack += node.inputs
     return graph.is_activation(norm.inputs[0])
 
@@ -53,9 +54,7 @@ def _fuse(graph: Graph, norm: gs.Node) -> None:
         raise Declined("one of its terms is broadcast along the hidden axis")
     ids = [expand(graph, lookup.ids, tuple(shape[:-1] for shape in graph.shapes(total))) for lookup in lookups]
     op = EmbedNorm(norm.op == "RMSNormalization", graph.only_reader(total) is not norm, len(lookups))
-    outputs = graph.add_fused(
-        op, [*ids, *(lookup.table for lookup in lookups), *weights], epsilon=norm.attrs["epsilon"]
-    )
+    outputs = graph.add_fused(op, [*ids, *(lookup.table for lookup in lookups), *weights], epsilon=norm_epsilon(norm))
     for old, new in zip((norm.outputs[0], total), outputs):
         graph.replace(old, new)
 
@@ -120,16 +119,15 @@ def _function_of_ids(graph: Graph, tensor: gs.Tensor) -> _Lookup | None:
 
 def _by_id(graph: Graph, tensor: gs.Tensor, ids: gs.Tensor, count: int) -> np.ndarray | None:
     """[count, 1]: the tensor's value for each id, if it is computed from each id alone."""
-    value = {id(ids): np.arange(count, dtype=graph.dtype(ids))}
+    value = IdentityMap([(ids, np.arange(count, dtype=graph.dtype(ids)))])
     if graph.shapes(tensor) != tuple((*shape, 1) for shape in graph.shapes(ids)):
         return None
     for node in ancestors([tensor], stop=lambda t: t is ids):
         known = [
-            value.get(id(t), t.values if isinstance(t, gs.Constant) and t.values.size == 1 else None)
-            for t in node.inputs
+            value.get(t, t.values if isinstance(t, gs.Constant) and t.values.size == 1 else None) for t in node.inputs
         ]
-        if is_op(node, *RESHAPES) and id(node.inputs[0]) in value:
-            value[id(node.outputs[0])] = value[id(node.inputs[0])]
+        if is_op(node, *RESHAPES) and node.inputs[0] in value:
+            value[node.outputs[0]] = value[node.inputs[0]]
         elif is_op(node, "Equal", "Not", "Cast") and all(array is not None for array in known):
-            value[id(node.outputs[0])] = graph.operations.of(node).run(known)[0].ravel()
-    return value[id(tensor)].reshape(-1, 1) if id(tensor) in value and value[id(tensor)].size == count else None
+            value[node.outputs[0]] = graph.operations.of(node).run(known)[0].ravel()
+    return value[tensor].reshape(-1, 1) if tensor in value and value[tensor].size == count else None

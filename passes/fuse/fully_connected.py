@@ -26,7 +26,7 @@ def fuse_fully_connected(graph: Graph) -> None:
 
 
 def _decline_quantized(graph: Graph, node: gs.Node) -> None:
-    raise Declined("it is quantized; start from the float model")
+    raise Declined("it is quantized", "start from the float model")
 
 
 def _fuse(graph: Graph, matmul: gs.Node) -> None:
@@ -76,7 +76,7 @@ def _past_reshapes(graph: Graph, tensor: gs.Tensor) -> gs.Tensor:
 
 
 def _bias_after(graph: Graph, tensor: gs.Tensor, width: int) -> tuple[gs.Tensor, gs.Tensor] | None:
-    """The sum of the tensor and a vector, and that vector."""
+    """If the tensor's only reader adds a stored vector to it: the sum, and that vector."""
     add = graph.only_reader(tensor)
     if add is None or not is_op(add, "Add") or graph.shapes(add.outputs[0]) != graph.shapes(tensor):
         return None

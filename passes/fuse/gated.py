@@ -59,9 +59,9 @@ def _factor(graph: Graph, tensor: gs.Tensor, product: gs.Node) -> _Factor | None
 
 
 def _activation(tensor: gs.Tensor) -> tuple[str, gs.Tensor]:
-    """The activation that gives the tensor, as `canonical_activations` spells it, and its input."""
+    """The name and input of the activation that computes the tensor, as `canonical_activations` spells it."""
     if (node := producer(tensor, "Gelu", "Relu", "Tanh")) is not None:
-        return node.op + "Tanh" * (node.attrs.get("approximate") == "tanh"), node.inputs[0]
+        return "GeluTanh" if node.attrs.get("approximate") == "tanh" else node.op, node.inputs[0]
     node = producer(tensor, "Mul")
     sigmoid = node and producer(node.inputs[1], "Sigmoid")
     return ("Silu", node.inputs[0]) if sigmoid and node and sigmoid.inputs[0] is node.inputs[0] else ("", tensor)

@@ -15,6 +15,7 @@ from trtfuse.plugins.ops.fully_connected import FullyConnected
 
 from ..analysis.views import SWAP, View, is_run, transpose, views
 from ..ir.graph import Graph
+from ..ir.identity import ByIdentity
 from ..ir.traversal import producer
 from .projections import Columns, Merged, side_by_side
 
@@ -36,7 +37,7 @@ def _merge(graph: Graph, attention: gs.Node, merged: Merged) -> None:
     groups: dict[Hashable, dict[int, _Operand]] = {}
     for place, name in enumerate("qkv"):
         if operand := _operand(graph, attention.inputs[place], attention.attrs[f"{name}_offset"], width):
-            key = id(operand.projection.inputs[0]), operand.swapped, operand.projection.op
+            key = ByIdentity(operand.projection.inputs[0]), operand.swapped, operand.projection.op
             groups.setdefault(key, {})[place] = operand
 
     inputs, offsets = list(attention.inputs), {}

@@ -2,18 +2,19 @@
 
 import onnx_graphsurgeon as gs
 
+from trtfuse.plugins.ops.base import Kind
 from trtfuse.plugins.ops.skip_norm import SkipNorm
 
 from ..analysis.dims import reshape
 from ..analysis.views import View, views
 from ..ir.declined import Declined
 from ..ir.graph import Graph, describe_writer, origin
-from ..ir.traversal import NORMS, producer
-from .norm_weights import norm_weights
+from ..ir.traversal import NORMS, kind_of, producer
+from .norm_weights import norm_epsilon, norm_weights
 
 
 def fuse_skip_norm(graph: Graph) -> None:
-    explained = {miss.node for miss in graph.missed}
+    explained = {miss.node for miss in graph.missed}  # a norm that an earlier pass reported is not reported twice
     norms = [norm for norm in graph.nodes(*NORMS) if graph.is_activation(norm.inputs[0])]
     graph.rewrite([norm for norm in norms if origin(norm.name) not in explained], _fuse, family="SkipNorm")
     graph.rewrite([norm for norm in norms if origin(norm.name) in explained], _fuse)
@@ -29,11 +30,16 @@ def _fuse(graph: Graph, norm: gs.Node) -> None:
     for term in add.inputs:
         if graph.shapes(term) != graph.shapes(total):
             raise Declined(f"{describe_writer(term)} is broadcast, so it is no residual")
-    residual, x = sorted(add.inputs, key=lambda term: any(node.op.startswith("FullyConnected") for node in term.inputs))
+    residual, x = sorted(add.inputs, key=_is_projected)
 
     keeps_sum = graph.only_reader(total) is None or graph.only_reader(norm.inputs[0]) is not norm
     op = SkipNorm(norm.op == "RMSNormalization", keeps_sum)
-    normed, *kept = graph.add_fused(op, [x, residual, *weights], epsilon=norm.attrs["epsilon"])
+    normed, *kept = graph.add_fused(op, [x, residual, *weights], epsilon=norm_epsilon(norm))
     graph.replace(norm.outputs[0], reshape(graph, normed, graph.shapes(norm.outputs[0])))
     if kept:
         graph.replace(total, kept[0])
+
+
+def _is_projected(tensor: gs.Tensor) -> bool:
+    node = producer(tensor)
+    return node is not None and kind_of(node) is Kind.PROJECTION

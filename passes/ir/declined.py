@@ -1,4 +1,4 @@
-"""How a pass says no."""
+"""How a pass declines a rewrite, and how that is reported."""
 
 from dataclasses import dataclass
 
@@ -6,24 +6,29 @@ _NOTHING_TO_DO = "nothing is needed: it stays as it is, and TensorRT runs it wit
 
 
 class Declined(Exception):
-    """Raised by a guard, before any edit. Its text is the cause and, after "; ", what a user can do about it."""
+    """A rewrite does not apply. A pass raises this before it edits anything.
+
+    `cause` says why, and `advice` what the user can do about it, if anything.
+    """
+
+    def __init__(self, cause: str, advice: str | None = None) -> None:
+        super().__init__(f"{cause}; {advice}" if advice else cause)
+        self.cause, self.advice = cause, advice
 
 
 @dataclass(frozen=True)
 class Missed:
     """A candidate for fusion that stayed as it was."""
 
-    family: str
-    node: str
-    reason: str
+    family: str  # that it would have been counted under
+    node: str  # its name in the source
+    reason: str  # one line: the cause, followed by the advice if there is something to do
+    cause: str
+    advice: str
 
-    @property
-    def cause(self) -> str:
-        return self.reason.rpartition("; ")[0] or self.reason
-
-    @property
-    def advice(self) -> str:
-        return self.reason.rpartition("; ")[2] if "; " in self.reason else _NOTHING_TO_DO
+    @classmethod
+    def of(cls, family: str, node: str, declined: Declined) -> "Missed":
+        return cls(family, node, str(declined), declined.cause, declined.advice or _NOTHING_TO_DO)
 
     def __str__(self) -> str:
         return f"{self.family} missed at node {self.node!r}: {self.reason}"

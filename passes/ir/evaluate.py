@@ -21,14 +21,14 @@ _erf = np.frompyfunc(math.erf, 1, 1)
 
 
 class Erf(OpRun):
-    """ONNX's own rounds to fp32, which is too coarse to tell activations apart in float64."""
+    """Replaces ONNX's reference Erf, which rounds to fp32. That is too coarse to tell activations apart."""
 
     def _run(self, x: np.ndarray) -> tuple[np.ndarray]:
         return (np.asarray(_erf(x), np.float64).astype(x.dtype),)
 
 
 class Gelu(OpRun):
-    """ONNX's own is a function that needs its input's type before it loads."""
+    """Replaces ONNX's reference Gelu, which cannot be loaded before its input's type is known."""
 
     def _run(self, x: np.ndarray, approximate: str = "none") -> tuple[np.ndarray]:
         z = x.astype(np.float64)
@@ -43,7 +43,7 @@ def evaluator(proto: Any) -> Any:
 
 
 def operation_key(node: gs.Node) -> Hashable:
-    """Equal for nodes that compute the same function of their inputs."""
+    """A key that is equal for two nodes if they compute the same function of their inputs."""
     attrs = tuple((name, _frozen(value)) for name, value in sorted(node.attrs.items()))
     return node.domain or "", node.op, attrs, tuple(bool(t.name) for t in node.inputs), len(node.outputs)
 
@@ -57,7 +57,7 @@ def _frozen(value: Any) -> Hashable:
 
 
 class Operation:
-    """What a node computes. Omitted inputs are None."""
+    """The function that a node computes, apart from the names in it. An omitted input is passed as None."""
 
     def __init__(self, node: gs.Node) -> None:
         self.inputs = [f"trtfuse.in{i}" if tensor.name else "" for i, tensor in enumerate(node.inputs)]
@@ -84,14 +84,14 @@ class Operation:
         return evaluator(function)
 
     def run(self, arrays: Sequence[np.ndarray | None]) -> list[Any]:
-        """Arrays, or a list of them for a sequence."""
+        """Compute the outputs. Each is an array, or a list of arrays for an ONNX sequence."""
         given = [array for array in arrays if array is not None]
         with np.errstate(all="ignore"):
             results = self._evaluator.run(None, dict(zip(self._evaluator.input_names, given)), attributes={})
         return [result if isinstance(result, list) else np.asarray(result) for result in results]
 
     def infer(self, inputs: Sequence[Operand | None], data: Sequence[np.ndarray | None]) -> list[Operand] | None:
-        """Output shapes from input shapes and the few small values in `data`, or None if those do not settle them."""
+        """Infer the output shapes from the input shapes and the small values in `data`, or return None."""
         if self.fused:
             return self.fused.results([operand for operand in inputs if operand], self.attrs)
         key = (*inputs, *(None if value is None else value.tobytes() for value in data))
@@ -122,7 +122,7 @@ class Operation:
 
 
 class Operations:
-    """A cache of them, which lives as long as one graph."""
+    """A cache of `Operation`s, which lives as long as one graph."""
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Operation] = {}

@@ -1,5 +1,6 @@
-"""A GraphSurgeon graph with the few edits that passes need, and the probes that tell them what it computes."""
+"""The graph that passes edit: GraphSurgeon's nodes, the edits that passes need, and probes of shapes and values."""
 
+import logging
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -11,19 +12,22 @@ from trtfuse.plugins.ops.base import DOMAIN, FusedOp, PluginOp
 
 from .declined import Declined, Missed
 from .evaluate import Operations, operation_key
+from .identity import ByIdentity, IdentityMap, IdentitySet
 from .packing import Packing
 from .probe import Probe, Shape
 from .serde import attribute_value
 from .signature import Signature
 from .traversal import RANDOM, Level, Levels, ancestors, producer, readers
 
-ProbedShapes = tuple[Shape, ...]  # of one tensor, at each probe
+logger = logging.getLogger(__name__)
+
+ProbedShapes = tuple[Shape, ...]  # one tensor's shape at each probe
 _SMALL = 1 << 16  # folding may grow a constant up to this many elements
-_NEVER_FOLDED = RANDOM | {"QuantizeLinear", "DequantizeLinear"}  # TensorRT reads the last two to pick its kernels
+_NEVER_FOLDED = RANDOM | {"QuantizeLinear", "DequantizeLinear"}  # TensorRT picks its 8-bit kernels from those two
 
 
 class Graph:
-    """No dead node outlives the rewrite that killed it, so a tensor's readers are its true readers."""
+    """Dead nodes are removed after each rewrite, so every reader of a tensor contributes to an output."""
 
     def __init__(self, surgeon: gs.Graph, origins: Iterable[tuple[gs.Tensor, str | None]] | None = None) -> None:
         self.inputs: list[gs.Variable] = list(surgeon.inputs)
@@ -35,21 +39,21 @@ class Graph:
         self.operations = Operations()
         self.missed: list[Missed] = []
         self.scope = "trtfuse"  # new nodes are named after the node being rewritten
-        self._made: dict[Hashable, tuple[gs.Node, list[gs.Tensor]]] = {}
+        self._made: dict[Hashable, gs.Node] = {}  # by operation and inputs, to find duplicates
         self._constants: dict[Hashable, gs.Constant] = {}
-        self._fresh: list[gs.Node] = []
+        self._maybe_dead: list[gs.Node] = []
         self._names = {node.name for node in surgeon.nodes}
         self._count = 0
         own = [(tensor, tensor.name) for node in surgeon.nodes for tensor in node.outputs]
-        self._origins = {id(pair[0]): pair for pair in (own if origins is None else origins)}
+        self._origins: IdentityMap[gs.Tensor, str | None] = IdentityMap(own if origins is None else origins)
         self._sweep(surgeon.nodes)
 
     def nodes(self, *ops: str) -> list[gs.Node]:
-        """In running order; only these standard ops, if any are given."""
+        """The live nodes in topological order. With `ops`, only the standard nodes of those types."""
         return [node for node in ancestors(self.outputs) if not ops or (node.op in ops and not node.domain)]
 
     def surgeon(self) -> gs.Graph:
-        """The same nodes and tensors, not copies."""
+        """A GraphSurgeon graph of the same nodes and tensors, which are not copied."""
         return gs.Graph(self.nodes(), self.inputs, self.outputs)
 
     def is_output(self, tensor: gs.Tensor) -> bool:
@@ -85,7 +89,7 @@ class Graph:
         return None if value is None else float(value.item())
 
     def constant(self, value: Any, dtype: Any = None, name: str = "") -> gs.Constant:
-        """Equal small constants are one tensor. Python ints become int64."""
+        """Make a constant. Equal small constants share one tensor, and Python ints become int64."""
         array = np.asarray(value, dtype)
         if array.size > 64:
             return gs.Constant(name or self._name("weight"), array)
@@ -95,7 +99,7 @@ class Graph:
         return self._constants[key]
 
     def add(self, op: str, *inputs: Any, **attrs: Any) -> gs.Tensor:
-        """The output of a standard op. Inputs that are not tensors become constants; None is an omitted one."""
+        """Add a standard op and return its output. A plain value becomes a constant, and None omits an input."""
         return self.add_node(op, inputs, attrs)[0]
 
     def add_fused(self, op: FusedOp, inputs: Sequence[gs.Tensor], **attrs: Any) -> list[gs.Tensor]:
@@ -104,7 +108,7 @@ class Graph:
         return self.add_node(op.op_type, inputs, attrs, len(op.outputs), DOMAIN)
 
     def clone(self, node: gs.Node, inputs: Sequence[Any], **attrs: Any) -> list[gs.Tensor]:
-        """The node's operation on other inputs."""
+        """Add a node that applies this node's operation to other inputs, and return its outputs."""
         return self.add_node(node.op, inputs, {**node.attrs, **attrs}, len(node.outputs), node.domain)
 
     def cast(self, tensor: gs.Tensor, dtype: np.dtype) -> gs.Tensor:
@@ -113,21 +117,27 @@ class Graph:
     def scaled(self, tensor: gs.Tensor, factor: float) -> gs.Tensor:
         return tensor if factor == 1 else self.add("Mul", tensor, self.constant(factor, self.dtype(tensor)))
 
-    def inline(self, steps: Iterable[NodeProto], tensors: dict[str, gs.Tensor]) -> None:
-        """Add a function's nodes, less what adds nothing. `tensors` holds its inputs, and gains the rest."""
-        for step in steps:
-            inputs = [tensors[name] for name in step.input]
+    def inline(self, body: Iterable[NodeProto], tensors: dict[str, gs.Tensor], **caller_attrs: Any) -> None:
+        """Add the nodes of a function body, skipping Identity and additions of zero.
+
+        `tensors` maps the body's input names to tensors, and receives every tensor that the body computes.
+        """
+        for step in body:
+            inputs = [tensors[name] if name else None for name in step.input]
             adds_zero = step.op_type == "Add" and isinstance(inputs[1], gs.Constant) and not inputs[1].values.any()
             if step.op_type == "Identity" or adds_zero:
                 tensors[step.output[0]] = inputs[0]
             else:
-                attrs = {attribute.name: attribute_value(attribute) for attribute in step.attribute}
+                attrs = {
+                    a.name: caller_attrs[a.ref_attr_name] if a.ref_attr_name else attribute_value(a)
+                    for a in step.attribute
+                }
                 tensors.update(zip(step.output, self.add_node(step.op_type, inputs, attrs, len(step.output))))
 
     def add_node(
         self, op: str, inputs: Sequence[Any], attrs: Any, outputs: int = 1, domain: str = ""
     ) -> list[gs.Tensor]:
-        """What is constant is folded, and what exists already is reused."""
+        """Add a node and return its outputs. A constant result is folded, and a duplicate node is reused."""
         name = self._name(op)
         reads = [
             x if isinstance(x, gs.Tensor) else gs.Variable.empty() if x is None else self.constant(x) for x in inputs
@@ -136,11 +146,11 @@ class Graph:
         if (results := self.folded(node) or self.find_duplicate(node)) is not None:
             node.inputs.clear()
             return results
-        self._fresh.append(node)
+        self._maybe_dead.append(node)
         return list(node.outputs)
 
     def folded(self, node: gs.Node) -> list[gs.Tensor] | None:
-        """The node's outputs as constants, if its inputs are, and the result is not much larger than they."""
+        """The node's outputs as constants, if its inputs are constants and the outputs are not much larger."""
         reads = [tensor for tensor in node.inputs if tensor.name]
         if node.domain or node.op in _NEVER_FOLDED or not all(isinstance(t, gs.Constant) for t in reads):
             return None
@@ -156,61 +166,67 @@ class Graph:
         return [self.constant(value, name=output.name) for value, output in zip(values, node.outputs)]
 
     def find_duplicate(self, node: gs.Node) -> list[gs.Tensor] | None:
-        """The outputs of a live node that was seen before and computes the same."""
+        """The outputs of an earlier live node with the same operation and inputs, if there is one."""
         if node.op in RANDOM or (node.domain and node.domain != DOMAIN) or not all(t.name for t in node.outputs):
             return None
-        key = operation_key(node), tuple(id(tensor) for tensor in node.inputs if tensor.name)
-        if key in self._made and (known := self._made[key][0]) is not node and known.inputs:
+        key = operation_key(node), tuple(ByIdentity(tensor) for tensor in node.inputs if tensor.name)
+        known = self._made.get(key)
+        if known is not None and known is not node and known.inputs:  # a dead node has no inputs
             return list(known.outputs)
-        self._made[key] = node, list(node.inputs)  # the inputs keep their ids reserved
+        self._made[key] = node
         return None
 
     def forget_duplicates(self) -> None:
-        """Before building replacements for many nodes at once: one that reused its own original would be a cycle."""
+        """Call this before replacing many nodes at once. A replacement that reused its original would be a cycle."""
         self._made.clear()
 
     def source_name(self, tensor: gs.Tensor) -> str | None:
-        """The source's tensor that holds the same values, though perhaps padded or in another precision."""
-        return self._origins[id(tensor)][1] if id(tensor) in self._origins else None
+        """The name of the source's tensor with the same values, apart from padding and precision."""
+        return self._origins.get(tensor)
 
     def inherit(self, old: gs.Tensor, new: gs.Tensor) -> None:
+        """Record that `new` stands for the same source tensor as `old`."""
         if (name := self.source_name(old)) and not isinstance(new, gs.Constant):
-            self._origins.setdefault(id(new), (new, name))
+            self._origins.setdefault(new, name)
 
     def replace(self, old: gs.Tensor, new: gs.Tensor, keep: Iterable[gs.Node] = ()) -> None:
-        """Make every reader of `old`, bar `keep`, read `new`."""
+        """Make every reader of `old`, except the nodes in `keep`, read `new`."""
         if old is new:
             return
         self.inherit(old, new)
-        kept = set(map(id, keep))
+        kept = IdentitySet(keep)
         for node in readers(old):
-            if id(node) not in kept:
+            if node not in kept:
                 for index in [index for index, tensor in enumerate(node.inputs) if tensor is old]:
                     node.inputs[index] = new
         self.outputs = [new if output is old else output for output in self.outputs]
         if (node := producer(old)) is not None:
-            self._fresh.append(node)
+            self._maybe_dead.append(node)
 
     def rewrite(self, nodes: Iterable[gs.Node], rule: Callable[["Graph", gs.Node], object], family: str = "") -> None:
-        """Apply `rule` to each node that is still live. What it declines is recorded as a miss of `family`, if any."""
+        """Apply `rule` to each node that is still live.
+
+        Every decline is logged. With a `family`, it is also reported to the user as a missed fusion.
+        """
         for node in nodes:
             if any(tensor.outputs or self.is_output(tensor) for tensor in node.outputs):
                 self.scope = node.name
                 try:
                     rule(self, node)
-                except Declined as reason:
+                except Declined as declined:
+                    logger.debug("declined %s node %r: %s", node.op, origin(node.name), declined)
                     if family:
-                        self.missed.append(Missed(family, origin(node.name), str(reason)))
+                        self.missed.append(Missed.of(family, origin(node.name), declined))
                 self.remove_dead_nodes()
 
     def remove_dead_nodes(self) -> None:
-        """Unlink what edits outside `rewrite` left unread."""
-        self._sweep(self._fresh)
+        """Disconnect the nodes that edits have left without a reader. `rewrite` calls this itself."""
+        self._sweep(self._maybe_dead)
         self.scope = "trtfuse"
 
     def _sweep(self, suspects: Iterable[gs.Node]) -> None:
-        """Unlink the suspects that nothing reads, and whatever only they read."""
-        stack, self._fresh = list(suspects), []
+        """Disconnect each suspect that has no reader, and then the nodes that only it read."""
+        stack, self._maybe_dead = list(suspects), []
         while stack:
             node = stack.pop()
             if not any(tensor.outputs or self.is_output(tensor) for tensor in node.outputs):
@@ -225,7 +241,7 @@ class Graph:
 
 
 def origin(name: str) -> str:
-    """The name of the source's node that a node of ours came from."""
+    """The name of the source node that a generated node is named after."""
     return name.partition("#")[0]
 
 
@@ -235,6 +251,6 @@ def require_float(graph: Graph, tensor: gs.Tensor) -> None:
 
 
 def describe_writer(tensor: gs.Tensor) -> str:
-    """For a reason: where a tensor comes from."""
+    """Where a tensor comes from, in words for a message."""
     node = producer(tensor)
     return f"{node.op} node {origin(node.name)!r}" if node is not None else repr(tensor.name)

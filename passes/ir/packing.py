@@ -1,4 +1,4 @@
-"""The inputs of a packed model, made from those of its source."""
+"""How a source's padded inputs become the inputs of its packed model."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ CU_SEQLENS, MAX_SEQLEN = "cu_seqlens", "max_seqlen"
 class Packing:
     padding: Padding
     orders: dict[str, list[int]]  # for each per-token input, the permutation to [batch, seq, ...]
-    dropped: str | None  # the mask, unless padding is told by ids
+    dropped: str | None  # the name of the mask input, or None if a pad id marks the padding
 
     def pack(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         real = self.padding.real(feed[self.padding.input])

@@ -1,4 +1,4 @@
-"""The graph at one set of inputs: every shape, and a value only when a pass asks for it."""
+"""A probe is the graph at one set of inputs. It infers any shape, and computes a value only on request."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,12 +12,13 @@ from trtfuse.plugins.ops.base import Operand
 
 from .declined import Declined
 from .evaluate import Operations
+from .identity import IdentityMap
 from .traversal import Level, Levels, ancestors, is_op, producer
 
 Shape = tuple[int, ...]
-Read = Callable[[gs.Node, gs.Tensor, np.ndarray], np.ndarray]  # what a node gets in place of a tensor's value
-_Step = Iterator[Any]  # yields the steps that must finish before it goes on
-_SHAPE_SIZED = 64  # no input that decides a shape has more elements
+Read = Callable[[gs.Node, gs.Tensor, np.ndarray], np.ndarray]  # can change a value as a node reads it
+_Step = Iterator[Any]  # a generator that yields the steps it depends on. `_finish` runs them without recursion.
+_SHAPE_SIZED = 64  # an input that decides a shape has at most this many elements
 MAX_ELEMENTS = 1 << 29  # of one evaluated tensor
 
 
@@ -34,17 +35,16 @@ class NodeFails(Declined):
 
 
 class Probe:
-    """Results are cached by tensor. They stay true as passes run, since a pass only swaps a tensor for its equal."""
+    """Results are cached by tensor. They stay valid across passes, which only replace a tensor with an equal one."""
 
     def __init__(self, feed: Sequence[tuple[gs.Tensor, np.ndarray]], levels: Levels, operations: Operations) -> None:
         self._levels, self._operations = levels, operations
-        self._tensors = [tensor for tensor, _ in feed]  # keeps each cached id reserved
-        self._values: dict[int, Any] = {id(tensor): value for tensor, value in feed}
-        self._types: dict[int, Operand | None] = {id(tensor): _type_of(value) for tensor, value in feed}
+        self._values: IdentityMap[gs.Tensor, Any] = IdentityMap(feed)
+        self._types = IdentityMap((tensor, _type_of(value)) for tensor, value in feed)
         self._named = {n: size for t, value in feed for n, size in zip(t.shape, value.shape) if isinstance(n, str)}
 
     def type(self, tensor: gs.Tensor) -> Operand:
-        if not isinstance(tensor, gs.Constant) and id(tensor) not in self._types:
+        if not isinstance(tensor, gs.Constant) and tensor not in self._types:
             _finish(self._find_type(tensor))
         found = self._type(tensor)
         if found is None:
@@ -59,7 +59,7 @@ class Probe:
         return self._value(tensor)
 
     def check(self, node: gs.Node) -> None:
-        """Raise NodeFails if the node cannot run here, as far as its shapes and indices tell."""
+        """Raise NodeFails if the node's shapes or indices show that it cannot run on these inputs."""
         try:
             shape = self.shape(node.outputs[0])
             if is_op(node, "Reshape") and math.prod(shape) != math.prod(before := self.shape(node.inputs[0])):
@@ -84,23 +84,23 @@ class Probe:
         instead: Sequence[tuple[gs.Tensor, np.ndarray]] = (),
         read: Read = read_as_is,
     ) -> list[np.ndarray]:
-        """The targets if some activations held other values. `read` may change what a node reads. Nothing is cached."""
-        values = {id(tensor): value for tensor, value in instead}
+        """Compute `targets`, with the activations in `instead` set to other values. Nothing is cached."""
+        values = IdentityMap(instead)
 
         def get(tensor: gs.Tensor) -> np.ndarray:
-            return values[id(tensor)] if id(tensor) in values else self.value(tensor)
+            return values[tensor] if tensor in values else self.value(tensor)
 
-        for node in ancestors(targets, lambda t: id(t) in values or self._levels.of(t) < Level.ACTIVATION):
+        for node in ancestors(targets, lambda t: t in values or self._levels.of(t) < Level.ACTIVATION):
             arrays = [read(node, tensor, get(tensor)) if tensor.name else None for tensor in node.inputs]
             for tensor, value in zip(node.outputs, self._run(node, arrays)):
-                values.setdefault(id(tensor), value)
+                values.setdefault(tensor, value)
         return [get(tensor) for tensor in targets]
 
     def _type(self, tensor: gs.Tensor) -> Operand | None:
-        return _type_of(tensor.values) if isinstance(tensor, gs.Constant) else self._types.get(id(tensor))
+        return _type_of(tensor.values) if isinstance(tensor, gs.Constant) else self._types.get(tensor)
 
     def _value(self, tensor: gs.Tensor) -> Any:
-        return tensor.values if isinstance(tensor, gs.Constant) else self._values.get(id(tensor))
+        return tensor.values if isinstance(tensor, gs.Constant) else self._values.get(tensor)
 
     def _run(self, node: gs.Node, arrays: Sequence[np.ndarray | None]) -> list[np.ndarray]:
         operation = self._operations.of(node)
@@ -113,7 +113,7 @@ class Probe:
 
     def _find_value(self, tensor: gs.Tensor) -> _Step:
         node = producer(tensor)
-        if node is None or id(tensor) in self._values:
+        if node is None or tensor in self._values:
             return
         if is_op(node, "Shape", "Size"):
             yield self._find_type(node.inputs[0])
@@ -126,12 +126,11 @@ class Probe:
             yield from map(self._find_value, node.inputs)
             arrays = [self._value(read) for read in node.inputs]
         for output, value in zip(node.outputs, self._run(node, arrays)):
-            self._tensors.append(output)
-            self._values[id(output)], self._types[id(output)] = value, _type_of(value)
+            self._values[output], self._types[output] = value, _type_of(value)
 
     def _find_type(self, tensor: gs.Tensor) -> _Step:
         node = producer(tensor)
-        if node is None or id(tensor) in self._types:
+        if node is None or tensor in self._types:
             return
         yield from map(self._find_type, node.inputs)
         types = [self._type(read) for read in node.inputs]
@@ -154,8 +153,8 @@ class Probe:
                     results = [_type_of(value) for value in self._run(node, arrays)]
                 except NodeFails:
                     results = [self._declared(output) for output in node.outputs]
-        self._tensors += node.outputs
-        self._types.update(zip(map(id, node.outputs), results))
+        for output, result in zip(node.outputs, results):
+            self._types[output] = result
 
     def _declared(self, tensor: gs.Variable) -> Operand | None:
         if tensor.shape is None or tensor.dtype is None:
@@ -183,5 +182,5 @@ def _type_of(value: Any) -> Operand | None:
 
 
 def _stand_in(operand: Operand) -> np.ndarray:
-    """Zeros that take no memory."""
+    """An array of zeros with this shape and type, which takes no memory."""
     return np.broadcast_to(np.zeros((), operand.dtype), operand.shape)

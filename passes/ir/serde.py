@@ -1,4 +1,4 @@
-"""Between ONNX protos and GraphSurgeon graphs.
+"""Convert between ONNX protos and GraphSurgeon graphs.
 
 GraphSurgeon's own importer and exporter recurse, copy each weight several times and hide what a subgraph reads.
 Here the tensors that an If, Loop or Scan captures become trailing inputs of its node, so that every pass sees them
@@ -15,11 +15,14 @@ from onnx import TensorProto, helper, numpy_helper
 
 from trtfuse.errors import Error
 
+from .identity import IdentityMap, IdentitySet
+
+HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 CAPTURES = "trtfuse.captures"  # the attribute that lists, for those trailing inputs, their names inside the subgraphs
 
 
 def is_weight(dtype: np.dtype, size: int) -> bool:
-    """Whether a tensor is kept out of the proto. None that ONNX's tools read to infer a shape is that large."""
+    """Whether a tensor is kept outside the proto. ONNX's shape inference never reads one this large."""
     return size > 1024 and (dtype.kind in "fiub" or dtype.name == "bfloat16") and not dtype.name.startswith("float8")
 
 
@@ -37,7 +40,7 @@ def all_nodes(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def captured(node: onnx.NodeProto) -> list[str]:
-    """The names from outside that the node's subgraphs read."""
+    """The names of the outer tensors that the node's subgraphs read."""
     names: list[str] = []
     for graph in subgraphs(node):
         own = {"", *(v.name for v in (*graph.input, *graph.initializer)), *(o for n in graph.node for o in n.output)}
@@ -47,7 +50,7 @@ def captured(node: onnx.NodeProto) -> list[str]:
 
 
 def from_proto(proto: onnx.GraphProto, weights: Mapping[str, np.ndarray]) -> gs.Graph:
-    """Import sorted nodes. `weights` holds the initializers, which the proto may list as inputs."""
+    """Import a graph whose nodes are sorted. `weights` holds initializers, which it may list as inputs."""
     tensors: dict[str, gs.Tensor] = {name: gs.Constant(name, value) for name, value in weights.items()}
     tensors |= {tensor.name: gs.Constant(tensor.name, numpy_helper.to_array(tensor)) for tensor in proto.initializer}
     inputs = [_variable(info) for info in proto.input if info.name not in tensors]
@@ -67,7 +70,7 @@ def from_proto(proto: onnx.GraphProto, weights: Mapping[str, np.ndarray]) -> gs.
 
 
 def node_to_proto(node: gs.Node, inputs: Sequence[str], outputs: Sequence[str]) -> onnx.NodeProto:
-    """The node, reading and writing the given names."""
+    """Convert a node, with these names for its inputs and outputs."""
     captures = node.attrs.get(CAPTURES, [])
     own = len(inputs) - len(captures)
     proto = onnx.NodeProto(op_type=node.op, name=node.name, input=inputs[:own], output=outputs)
@@ -80,26 +83,26 @@ def node_to_proto(node: gs.Node, inputs: Sequence[str], outputs: Sequence[str]) 
 
 
 def to_proto(graph: gs.Graph, output_names: Sequence[str], into: onnx.GraphProto) -> dict[str, np.ndarray]:
-    """Write the nodes and initializers, and give the weights, whose data is left out.
+    """Write the nodes and initializers to `into`. Large weights get no data there, and are returned by name.
 
-    Each output takes its name back, and every other tensor gets a unique one.
+    The outputs are named `output_names`, and every other tensor gets a unique name.
     """
-    names = {id(tensor): tensor.name for tensor in graph.inputs}
+    names = IdentityMap((tensor, tensor.name) for tensor in graph.inputs)
     taken = {*names.values(), *output_names}
     for tensor, name in zip(graph.outputs, output_names):
-        names.setdefault(id(tensor), name)
-    written, weights = set(), {}
+        names.setdefault(tensor, name)
+    written, weights = IdentitySet[gs.Constant](), {}
 
     def name_of(tensor: gs.Tensor) -> str:
-        if tensor.name and id(tensor) not in names:
+        if tensor.name and tensor not in names:
             name = tensor.name
             while name in taken:
                 name += "_"
-            names[id(tensor)] = name
+            names[tensor] = name
             taken.add(name)
-        if isinstance(tensor, gs.Constant) and id(tensor) not in written:
-            written.add(id(tensor))
-            name, values = names[id(tensor)], tensor.values
+        if isinstance(tensor, gs.Constant) and tensor not in written:
+            written.add(tensor)
+            name, values = names[tensor], tensor.values
             if is_weight(values.dtype, values.size):
                 weights[name] = values
                 into.initializer.add(
@@ -107,7 +110,7 @@ def to_proto(graph: gs.Graph, output_names: Sequence[str], into: onnx.GraphProto
                 )
             else:
                 into.initializer.append(numpy_helper.from_array(values, name))
-        return names.get(id(tensor), "")
+        return names.get(tensor, "")
 
     for node in graph.nodes:
         into.node.append(node_to_proto(node, [*map(name_of, node.inputs)], [*map(name_of, node.outputs)]))
@@ -147,6 +150,3 @@ def _rename_captures(node: onnx.NodeProto, names: Mapping[str, str]) -> None:
             _rename_captures(inner, names)
         for output in graph.output:
             output.name = names.get(output.name, output.name)
-
-
-HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)

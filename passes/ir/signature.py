@@ -1,4 +1,4 @@
-"""What a model's inputs are, found from how the graph uses them, and example values for them."""
+"""A model's inputs: the role of each, inferred from how the graph uses it, and example values for them."""
 
 import math
 from collections.abc import Mapping
@@ -9,14 +9,15 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtfuse.errors import Unsupported
+from trtfuse.plugins.ops.base import Role
 from trtfuse.plugins.ops.catalog import fused_op
-from trtfuse.plugins.ops.embed_norm import EmbedNorm
 
 from .traversal import LAYOUTS, downstream, is_lookup, is_op
 
-Role = Literal["ids", "mask", "data"]
-# "mixed" is holes, drawn anew for each input, which tells a mask that reads ids from one that reads the mask.
-# "extreme" is a full row beside an almost empty one: under either meaning of 1, some row spans the whole length.
+InputRole = Literal["ids", "mask", "data"]
+# Where example inputs have their padding. "wide" is right padding with three columns that no row uses.
+# "mixed" draws different holes for each input, which shows whether attention masks by the ids or by the mask input.
+# "extreme" has a full row and an almost empty one, so some row spans the whole length whether 1 means real or padding.
 Pattern = Literal["right", "wide", "left", "holes", "mixed", "extreme"]
 
 _PRODUCTS = ("MatMul", "Gemm", "Einsum", "Conv", "MatMulInteger", "LayerNormalization", "RMSNormalization")
@@ -39,7 +40,7 @@ class Input:
     name: str
     dtype: np.dtype
     dims: tuple[int | Axis, ...]
-    role: Role
+    role: InputRole
     limit: int = 0  # for ids: the rows of their smallest table
     marks: tuple[int, ...] = ()  # for ids: the constants that the graph compares them with
 
@@ -49,9 +50,9 @@ class Input:
 
 @dataclass(frozen=True)
 class Padding:
-    """How one input tells real tokens: they differ from `value`, or equal it if `inverted`.
+    """How an input marks padding. Real tokens differ from `value`, or equal it if `inverted`.
 
-    If `counted`, the model only counts those, and takes that many from the left.
+    If `counted`, the model uses only the number of real tokens, and treats that many on the left as real.
     """
 
     input: str
@@ -61,15 +62,15 @@ class Padding:
 
     @property
     def fill(self) -> int:
-        """What the input holds at padding."""
+        """The input's value at padded positions."""
         return self.value + self.inverted
 
     def marked(self, array: np.ndarray) -> np.ndarray:
-        """bool [batch, seq]: the tokens that the input calls real."""
+        """bool [batch, seq]: the tokens that the input marks as real."""
         return ((array == self.value) if self.inverted else (array != self.value)).reshape(len(array), -1)
 
     def real(self, array: np.ndarray) -> np.ndarray:
-        """bool [batch, seq]: those that the model takes for real."""
+        """bool [batch, seq]: the tokens that the model treats as real."""
         real = self.marked(array)
         return np.arange(real.shape[1]) < real.sum(1, keepdims=True) if self.counted else real
 
@@ -78,14 +79,14 @@ class Padding:
 class Signature:
     inputs: list[Input]
     longest: int | None = None  # the longest sequence that was probed, if the length is dynamic
-    paddings: list[Padding] = field(default_factory=list)  # those that attention was found to obey
+    paddings: list[Padding] = field(default_factory=list)  # those that attention masks by
 
     @property
     def axes(self) -> list[Axis]:
         return sorted({dim for spec in self.inputs for dim in spec.dims if isinstance(dim, Axis)})
 
     def sizes(self, batch: int, seq: int) -> dict[Axis, int]:
-        """A size for each axis. Those of one kind differ, and none exceeds `longest`."""
+        """A size for each axis. Axes of the same kind get different sizes, and none exceeds `longest`."""
         sizes = {}
         for axis in self.axes:
             size = (batch if axis.kind == "batch" else seq) + 3 * axis.index
@@ -94,13 +95,13 @@ class Signature:
         return sizes
 
     def real(self, feed: Mapping[str, np.ndarray]) -> np.ndarray | None:
-        """bool [batch, seq], or None if no input tells."""
+        """bool [batch, seq]: the real tokens of a feed, or None if no input marks padding."""
         return next((padding.real(feed[padding.input]) for padding in self.paddings), None)
 
     def feed(
         self, sizes: Mapping[Axis, int], pattern: Pattern, seed: int = 0, lengths: np.ndarray | None = None
     ) -> dict[str, np.ndarray]:
-        """Inputs as a tokenizer would make them. `lengths` overrides the pattern wherever it fits."""
+        """Example inputs like a tokenizer's. `lengths` overrides the pattern for inputs with a value a token."""
         feed = {}
         for index, spec in enumerate(self.inputs):
             rng, shape = np.random.default_rng([seed, index]), spec.shape(sizes)
@@ -139,7 +140,7 @@ def real_tokens(batch: int, seq: int, pattern: Pattern, seed: int) -> np.ndarray
 
 
 def _spread(shape: tuple[int, ...], pattern: Pattern, seed: int) -> np.ndarray:
-    """`real_tokens`, in an input's own shape."""
+    """The result of `real_tokens`, extended to an input's shape."""
     if len(shape) < 2:
         return np.ones(shape, bool)
     if max(shape[1:]) == math.prod(shape[1:]):
@@ -151,9 +152,9 @@ def _spread(shape: tuple[int, ...], pattern: Pattern, seed: int) -> np.ndarray:
 def _ids(
     spec: Input, real: np.ndarray, padding: Padding | None, pattern: Pattern, rng: np.random.Generator
 ) -> np.ndarray:
-    """Half of them follow Zipf's law, and a long input has the first and the last ids of the table.
+    """Random ids. Half follow Zipf's law, and a long input includes the first and last ids of the table.
 
-    Those are the frequent and the special tokens, which is where a model's largest activations arise.
+    Those are the frequent and the special tokens, which cause a model's largest activations.
     """
     ordinary = np.delete(np.arange(spec.limit), [mark for mark in spec.marks if 0 <= mark < spec.limit])
     count = max(1, len(ordinary))
@@ -168,7 +169,7 @@ def _ids(
 
 
 def describe(tensor: gs.Variable, dims: tuple[int | Axis, ...]) -> Input:
-    """Give an input its role."""
+    """Infer an input's role from the nodes that read it."""
     dtype = np.dtype(tensor.dtype)
     if dtype.kind in "OSU":
         raise Unsupported(f"input {tensor.name!r} holds strings; export the model without its tokenizer")
@@ -190,14 +191,17 @@ def describe(tensor: gs.Variable, dims: tuple[int | Axis, ...]) -> Input:
 
 
 def _copies(node: gs.Node, read: gs.Tensor) -> bool:
-    """Whether the node's output holds the values of `read`, bar a few."""
+    """Whether the node's output holds the values of `read`, perhaps with a few replaced."""
     picks = is_op(node, "Where") and node.inputs[0] is not read
     return picks or (is_op(node, *LAYOUTS, "Cast", "Expand", "Tile", "Concat") and node.inputs[0] is read)
 
 
 def _table_heights(node: gs.Node, read: gs.Tensor) -> list[int]:
-    if isinstance(op := fused_op(node.domain, node.op), EmbedNorm):
-        return [node.inputs[op.tables + i].shape[0] for i in range(op.tables) if node.inputs[i] is read]
+    """The number of rows of each table that the node indexes with `read`."""
+    if op := fused_op(node.domain, node.op):
+        given = op.bind(node.inputs)
+        lookups = zip(op.inputs_with(Role.IDS), op.inputs_with(Role.TABLE))
+        return [given[table].shape[0] for ids, table in lookups if given[ids] is read]
     if not is_lookup(node) or node.inputs[1] is not read:
         return []
     table = node.inputs[0]
@@ -205,6 +209,7 @@ def _table_heights(node: gs.Node, read: gs.Tensor) -> list[int]:
 
 
 def _marks(node: gs.Node) -> list[int]:
+    """The integers that the node compares its input with, one of which may be the pad id."""
     if is_op(node, "Cast") and node.attrs["to"] == 9:  # to bool
         return [0]
     constants = [t.values for t in node.inputs if isinstance(t, gs.Constant)] if is_op(node, *_COMPARISONS) else []
@@ -212,7 +217,10 @@ def _marks(node: gs.Node) -> list[int]:
 
 
 def _is_score_input(node: gs.Node, read: gs.Tensor) -> bool:
-    attends = node.op.startswith(("Attention", "FusedAttention")) and any(t is read for t in node.inputs[3:])
-    return attends or (
-        is_op(node, "Softmax") and any(n.op in _PRODUCTS for n, _ in downstream(node.outputs[0], _copies))
-    )
+    """Whether the node uses `read` to mask or bias attention."""
+    if op := fused_op(node.domain, node.op):
+        given = op.bind(node.inputs)
+        return any(given[name] is read for name in op.inputs_with(Role.KEY_MASK, Role.LENGTHS, Role.SCORE_BIAS))
+    if node.op == "Attention":
+        return any(tensor is read for tensor in node.inputs[3:])  # those after Q, K and V
+    return is_op(node, "Softmax") and any(reader.op in _PRODUCTS for reader, _ in downstream(node.outputs[0], _copies))

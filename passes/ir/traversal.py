@@ -1,12 +1,14 @@
-"""Walks over a graph, and what each tensor depends on. None recurses, so depth is no limit.
-
-GraphSurgeon compares nodes and tensors by name and cannot hash them, so sets and maps here are keyed by `id`.
-"""
+"""Graph traversals, and what each tensor depends on. Nothing here recurses, so a graph can have any depth."""
 
 from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 
 import onnx_graphsurgeon as gs
+
+from trtfuse.plugins.ops.base import Kind
+from trtfuse.plugins.ops.catalog import fused_op
+
+from .identity import IdentityMap, IdentitySet
 
 RESHAPES = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
 # These only move or pick the elements of their first input.
@@ -23,14 +25,21 @@ REDUCTIONS = frozenset({
     "ReduceL1", "ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "ReduceSumSquare",
 })
 # fmt: on
+NORMS = ("LayerNormalization", "RMSNormalization")
 RANDOM = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 )
 
 
 def is_op(node: gs.Node, *ops: str) -> bool:
-    """Whether the node is one of these standard ops, and not a namesake from another domain."""
+    """Whether the node is one of these standard ops, and not an op of the same name from another domain."""
     return node.op in ops and not node.domain
+
+
+def kind_of(node: gs.Node) -> Kind | None:
+    """The part of a transformer that a fused node computes, or None for any other node."""
+    op = fused_op(node.domain, node.op)
+    return op.kind if op else None
 
 
 def producer(tensor: gs.Tensor, *ops: str) -> gs.Node | None:
@@ -40,40 +49,41 @@ def producer(tensor: gs.Tensor, *ops: str) -> gs.Node | None:
 
 
 def readers(tensor: gs.Tensor) -> list[gs.Node]:
-    return list({id(node): node for node in tensor.outputs}.values())
+    """The nodes that read the tensor, each listed once."""
+    return list(IdentitySet(tensor.outputs))
 
 
 def optional_input(node: gs.Node, index: int) -> gs.Tensor | None:
-    """An optional input."""
+    """The node's input at `index`, or None if it is omitted."""
     return node.inputs[index] if index < len(node.inputs) and node.inputs[index].name else None
 
 
 def ancestors(tensors: Iterable[gs.Tensor], stop: Callable[[gs.Tensor], bool] = lambda _: False) -> list[gs.Node]:
-    """The nodes that compute `tensors` from those where `stop` holds, in an order that they can run in."""
-    order, seen = [], set()
+    """The nodes that compute `tensors`, in topological order. The walk ends at tensors where `stop` is true."""
+    order, seen = [], IdentitySet[gs.Node]()
     stack = [(tensor, False) for tensor in reversed(list(tensors))]
     while stack:
         tensor, ready = stack.pop()
         node = producer(tensor)
         if ready:
             order.append(node)
-        elif node is not None and id(node) not in seen and not stop(tensor):
-            seen.add(id(node))
+        elif node is not None and node not in seen and not stop(tensor):
+            seen.add(node)
             stack.append((tensor, True))
             stack.extend((read, False) for read in reversed(node.inputs))
     return order
 
 
 def downstream(start: gs.Tensor, through: Callable[[gs.Node, gs.Tensor], bool]) -> Iterator[tuple[gs.Node, gs.Tensor]]:
-    """Each reader and the tensor it reads, from `start` on, going further where `through` holds."""
-    stack, seen = [start], {id(start)}
+    """Yield each (reader, tensor that it reads) from `start` on. It continues past those that pass `through`."""
+    stack, seen = [start], IdentitySet([start])
     while stack:
         tensor = stack.pop()
         for node in readers(tensor):
             yield node, tensor
             if through(node, tensor):
-                stack += [output for output in node.outputs if id(output) not in seen]
-                seen.update(map(id, node.outputs))
+                stack += [output for output in node.outputs if output not in seen]
+                seen.update(node.outputs)
 
 
 def is_lookup(node: gs.Node) -> bool:
@@ -95,18 +105,21 @@ class Level(IntEnum):
 
 
 class Levels:
+    """The `Level` of each tensor, computed on request from the levels of the graph's inputs."""
+
     def __init__(self, inputs: Iterable[tuple[gs.Tensor, Level]]) -> None:
-        self._known = {id(tensor): (tensor, level) for tensor, level in inputs}  # the tensor keeps its id reserved
+        self._known = IdentityMap(inputs)
 
     def of(self, tensor: gs.Tensor) -> Level:
-        if id(tensor) not in self._known:
-            for node in ancestors([tensor], stop=lambda t: id(t) in self._known):
+        if tensor not in self._known:
+            for node in ancestors([tensor], stop=self._known.__contains__):
                 level = self._of_node(node)
-                self._known.update((id(output), (output, level)) for output in node.outputs)
+                for output in node.outputs:
+                    self._known[output] = level
         return self._get(tensor)
 
     def _get(self, tensor: gs.Tensor) -> Level:
-        return self._known[id(tensor)][1] if id(tensor) in self._known else Level.CONSTANT
+        return self._known.get(tensor, Level.CONSTANT)
 
     def _of_node(self, node: gs.Node) -> Level:
         level = max(map(self._get, node.inputs), default=Level.CONSTANT)
@@ -115,6 +128,3 @@ class Levels:
         projects = is_op(node, "MatMul", "Gemm") and isinstance(node.inputs[1], gs.Constant)  # such as one-hot ids
         embeds = level == Level.IDS and (is_lookup(node) or (projects and len(node.inputs[1].shape) == 2))
         return Level.ACTIVATION if embeds or node.domain or node.op in RANDOM else level
-
-
-NORMS = ("LayerNormalization", "RMSNormalization")

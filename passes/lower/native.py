@@ -1,4 +1,7 @@
-"""Fused ops  ->  standard ops only, spelled as TensorRT's own fusions expect. This is the native target."""
+"""Fused ops  ->  standard ops only, spelled as TensorRT's own fusions expect. This is the native target.
+
+Any op can be lowered by inlining its ONNX body. Attention and the norms have spellings that TensorRT runs faster.
+"""
 
 import functools
 
@@ -6,9 +9,8 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtfuse.plugins.ops.attention import FusedAttention
-from trtfuse.plugins.ops.base import DOMAIN, FusedOp
+from trtfuse.plugins.ops.base import DOMAIN, FusedOp, Role
 from trtfuse.plugins.ops.catalog import fused_op
-from trtfuse.plugins.ops.embed_norm import EmbedNorm
 from trtfuse.plugins.ops.norm_base import NormOp
 
 from ..ir.graph import Graph
@@ -17,7 +19,7 @@ from .native_packed_attention import lower_packed_attention, suits_packed_attent
 
 
 def lower(graph: Graph, packed_attention: bool = False) -> None:
-    """With `packed_attention`, the result may hold an op of TensorRT's own, which nothing else runs."""
+    """With `packed_attention`, the result may contain `TRT_Attention`, which only TensorRT can run."""
     nodes = [node for node in graph.nodes() if node.domain == DOMAIN]
     graph.rewrite(nodes, functools.partial(_lower, packed_attention=packed_attention))
 
@@ -29,17 +31,21 @@ def _lower(graph: Graph, node: gs.Node, packed_attention: bool) -> None:
         results = [lower_packed_attention(graph, node)]
     elif isinstance(op, FusedAttention):
         results = [lower_attention(graph, node, op)]
+    elif isinstance(op, NormOp):
+        results = _norm(graph, node, op)
     else:
-        results = _norm(graph, node, op) if isinstance(op, NormOp) else _inline(graph, node, op)
+        results = _inline(graph, node, op)
     for old, new in zip(node.outputs, results):
         graph.replace(old, new)
 
 
 def _norm(graph: Graph, node: gs.Node, op: NormOp) -> list[gs.Tensor]:
     """TensorRT's LayerNorm takes its statistics in fp32. An RMSNorm is cast up, since it squares its input."""
-    terms, weights = node.inputs[: -len(op.weights)], node.inputs[-len(op.weights) :]
-    if isinstance(op, EmbedNorm):
-        terms = [graph.add("Gather", table, ids, axis=0) for ids, table in zip(terms, terms[op.tables :])]
+    given = op.bind(node.inputs)
+    weights = [given[name] for name in op.weights]
+    terms = [given[name] for name in op.inputs_with(Role.ROWS)]
+    for ids, table in zip(op.inputs_with(Role.IDS), op.inputs_with(Role.TABLE)):
+        terms.append(graph.add("Gather", given[table], given[ids], axis=0))
     widest = max(map(graph.dtype, terms), key=lambda dtype: dtype.itemsize)
     total = functools.reduce(lambda a, b: graph.add("Add", a, b), [_as(graph, term, widest) for term in terms])
     inside = widest if widest == graph.dtype(weights[0]) and not op.rms else np.dtype(np.float32)
@@ -54,6 +60,6 @@ def _as(graph: Graph, tensor: gs.Tensor, dtype: np.dtype) -> gs.Tensor:
 
 
 def _inline(graph: Graph, node: gs.Node, op: FusedOp) -> list[gs.Tensor]:
-    tensors = dict(zip(op.inputs, node.inputs))
-    graph.inline(op.function().node, tensors)
+    tensors = op.bind(node.inputs)
+    graph.inline(op.function().node, tensors, **node.attrs)
     return [tensors[name] for name in op.outputs]

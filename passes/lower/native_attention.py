@@ -20,7 +20,7 @@ _LOWEST_FP16 = -3e4  # leaves room for a score to be added
 
 
 def lower_attention(graph: Graph, node: gs.Node, op: FusedAttention) -> gs.Tensor:
-    add, attrs, given = graph.add, node.attrs, dict(zip(op.inputs, node.inputs))
+    add, attrs, given = graph.add, node.attrs, op.bind(node.inputs)
     heads, head_size, dtype = attrs["heads"], attrs["head_size"], graph.dtype(given["q"])
     rows = packed_rows(graph, given) if op.padding == "Packed" else None
     padded = {x: rows.pad(given[x]) if rows else given[x] for x in "qkv"}
@@ -58,20 +58,20 @@ def lower_attention(graph: Graph, node: gs.Node, op: FusedAttention) -> gs.Tenso
 
 
 def packed_rows(graph: Graph, given: dict[str, gs.Tensor]) -> Rows:
-    """The model's first packed input tells how many tokens there are, so that all layers share the indices."""
+    """Row indices that take the token count from the model's first packed input, so all layers share them."""
     inputs = (tensor for tensor in graph.inputs if graph.packing and tensor.name in graph.packing.orders)
     return Rows(graph, given["cu_seqlens"], given["max_seqlen"], next(inputs, given["q"]))
 
 
 def own_columns(graph: Graph, tensor: gs.Tensor, start: int, width: int, like: gs.Tensor) -> gs.Tensor:
-    """Q, K or V out of a projection that is as wide as `like`, and may hold all three."""
+    """Slice Q, K or V out of a projection that has the width of `like`, and may hold all three."""
     if graph.probes[0].shape(like)[-1] == width:
         return tensor
     return graph.add("Slice", tensor, [start], [start + width], [-1])
 
 
 def spare_columns(head_size: int) -> int:
-    """How many a head lacks for TensorRT's fused kernels."""
+    """The columns to add to a head, to reach a size that TensorRT's fused kernels take."""
     return max(16 - head_size, -head_size % 8)
 
 
@@ -82,7 +82,7 @@ def _widened(graph: Graph, heads: gs.Tensor, spare: int, *fill: gs.Constant) -> 
 def _causal_attention(
     graph: Graph, qkv: tuple[gs.Tensor, ...], real: gs.Tensor | None, head_size: int, scale: float, dtype: np.dtype
 ) -> gs.Tensor:
-    """With `is_causal` and no mask, which would have to be [batch, 1, seq, seq].
+    """Causal attention with `is_causal`, which avoids a [batch, 1, seq, seq] mask.
 
     The product itself hides padded keys. Each head gets one more column, which is 1 in Q, and in K is 0 for a real
     key and far below any score for a padded one.
@@ -112,7 +112,7 @@ def _mask(
     dtype: np.dtype,
     lowest: float,
 ) -> gs.Tensor | None:
-    """Boolean, or a bias of type `dtype` if the op has one."""
+    """The mask for ONNX's Attention: boolean, or a bias of type `dtype` if the op has a bias. None if not needed."""
     add = graph.add
     query, key = (add("Range", 0, add("Squeeze", length, [0]), 1) for length in (queries, keys))
     ahead = add("Sub", key, add("Unsqueeze", query, [1]))

@@ -20,14 +20,14 @@ _PACKED = FusedAttention("Packed")
 
 
 def suits_packed_attention(graph: Graph, node: gs.Node) -> bool:
-    """The op takes no mask beside packed rows, so it has no windows and no bias."""
+    """Whether TRT_Attention can compute the node. With packed rows it takes no window and no bias."""
     if graph.packing is None or fused_op(node.domain, node.op) != _PACKED:
         return False
     return node.attrs["before"] < 0 and node.attrs["after"] <= 0 and graph.dtype(node.inputs[0]) != np.float32
 
 
 def lower_packed_attention(graph: Graph, node: gs.Node) -> gs.Tensor:
-    add, attrs, given = graph.add, node.attrs, dict(zip(_PACKED.inputs, node.inputs))
+    add, attrs, given = graph.add, node.attrs, _PACKED.bind(node.inputs)
     heads, head_size, dtype = attrs["heads"], attrs["head_size"], graph.dtype(given["q"])
     spare, rows = spare_columns(head_size), packed_rows(graph, given)
 

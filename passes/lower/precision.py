@@ -1,6 +1,7 @@
-"""Run the graph in fp16 or bf16. Inputs and outputs keep their types, and Casts stand only where a region ends."""
+"""Run the graph in fp16 or bf16. Inputs and outputs keep their types, and Casts appear only at a region's edges."""
 
-from collections.abc import Collection
+import logging
+from collections.abc import Iterable
 from enum import Enum
 
 import ml_dtypes
@@ -8,12 +9,15 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
+from trtfuse.plugins.ops.base import FusedOp
 from trtfuse.plugins.ops.catalog import fused_op
-from trtfuse.plugins.ops.norm_base import NormOp
 
 from ..ir.declined import Declined
-from ..ir.graph import Graph
+from ..ir.graph import Graph, origin
+from ..ir.identity import IdentityMap, IdentitySet
 from ..ir.traversal import LAYOUTS, producer
+
+logger = logging.getLogger(__name__)
 
 DTYPES = {"fp32": np.dtype(np.float32), "fp16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16)}
 
@@ -24,32 +28,31 @@ class Policy(Enum):
     FP32 = "fp32"
 
 
-# By op or fused family. Norms and attention take their statistics and softmax in fp32 inside. An op that is not
-# here, such as a reduction, a power or a softmax of its own, stays in fp32.
+# For standard ops. One that is not listed, such as a reduction, a power or a lone softmax, stays in fp32.
+# A fused op states its own policy, in `FusedOp.half_inputs`.
 POLICY = {
-    **dict.fromkeys(("EmbedNorm", "FullyConnected", "FusedAttention", "SkipNorm"), Policy.HALF),
     **dict.fromkeys(("Conv", "LayerNormalization", "MatMul", "RMSNormalization"), Policy.HALF),
     **dict.fromkeys(("Add", "Div", "Mul", "Neg", "Sub", "Where"), Policy.FOLLOW),
     **dict.fromkeys(("Gelu", "Relu", "Sigmoid", "Tanh"), Policy.FOLLOW),
     **dict.fromkeys((*LAYOUTS, "Concat", "Expand", "Pad", "RotaryEmbedding", "Tile"), Policy.FOLLOW),
 }
-_FP32_INPUTS = ("bias", "relative")  # of attention, where a fill is out of fp16's range
 
 
 def policy_of(node: gs.Node) -> Policy:
-    op = fused_op(node.domain, node.op)
-    return POLICY.get(op.family if op else "" if node.domain else node.op, Policy.FP32)
+    if fused_op(node.domain, node.op):
+        return Policy.HALF
+    return Policy.FP32 if node.domain else POLICY.get(node.op, Policy.FP32)
 
 
-def set_precision(graph: Graph, precision: str, wide: Collection[int] = (), kept: Collection[int] = ()) -> None:
-    """By their ids, the tensors in `wide` stay in fp32, and the nodes in `kept` compute in it."""
-    _Narrowing(graph, DTYPES[precision], wide, kept).run()
+def set_precision(graph: Graph, precision: str, wide: Iterable[gs.Tensor] = (), kept: Iterable[gs.Node] = ()) -> None:
+    """The tensors in `wide` stay in fp32, and the nodes in `kept` compute in fp32."""
+    _Narrowing(graph, DTYPES[precision], IdentitySet(wide), IdentitySet(kept)).run()
 
 
 class _Narrowing:
-    def __init__(self, graph: Graph, half: np.dtype, wide: Collection[int], kept: Collection[int]) -> None:
+    def __init__(self, graph: Graph, half: np.dtype, wide: IdentitySet[gs.Tensor], kept: IdentitySet[gs.Node]) -> None:
         self.graph, self.half, self.wide, self.kept = graph, half, wide, kept
-        self.halves: dict[int, tuple[gs.Tensor, gs.Tensor]] = {}  # by the id of the fp32 tensor, which it holds too
+        self.halves: IdentityMap[gs.Tensor, gs.Tensor] = IdentityMap()  # from an fp32 tensor to its half form
 
     def run(self) -> None:
         graph, swaps = self.graph, []
@@ -57,14 +60,15 @@ class _Narrowing:
             graph.scope = node.name
             try:
                 places = self._places(node)
-            except Declined:  # types are unknown after a custom op
+            except Declined as declined:  # types are unknown after a custom op
+                logger.debug("%s node %r stays in fp32: %s", node.op, origin(node.name), declined)
                 continue
             if places:
                 inputs = [self._narrow(tensor) if i in places else tensor for i, tensor in enumerate(node.inputs)]
                 for old, new in zip(node.outputs, graph.clone(node, inputs)):
                     graph.inherit(old, new)
                     if graph.dtype(new) == self.half:
-                        self.halves[id(old)] = old, new
+                        self.halves[old] = new
                         new = graph.add("Cast", new, to=TensorProto.FLOAT)
                     swaps.append((old, new))
         for old, new in swaps:
@@ -72,40 +76,38 @@ class _Narrowing:
         graph.rewrite(graph.nodes("Cast"), self._drop_round_trip)
 
     def _places(self, node: gs.Node) -> list[int]:
-        """The inputs to narrow: none if the node stays as it is."""
+        """The indices of the inputs to convert to half precision. There are none if the node stays in fp32."""
         graph, op, policy = self.graph, fused_op(node.domain, node.op), policy_of(node)
-        if policy is Policy.FP32 or id(node) in self.kept or not graph.is_activation(node.outputs[0]):
+        if policy is Policy.FP32 or node in self.kept or not graph.is_activation(node.outputs[0]):
             return []
         floats = {i: t for i, t in enumerate(node.inputs) if t.name and graph.dtype(t) == np.float32}
-        if isinstance(op, NormOp):
-            return self._norm_places(node, op, floats)
-        if op is not None and op.family == "FusedAttention":
-            floats = {i: tensor for i, tensor in floats.items() if op.inputs[i] not in _FP32_INPUTS}
-        if not all(map(self._fits, (*floats.values(), *node.outputs))) or (
-            len(node.outputs) > 1 and node.op != "Split"
-        ):
+        if op is not None:
+            return self._fused_places(node, op, list(floats))
+        if not all(map(self._fits, (*floats.values(), *node.outputs))):
+            return []
+        if len(node.outputs) > 1 and node.op != "Split":  # such as a norm that also returns its statistics
             return []
         if policy is Policy.HALF:
             return list(floats)
         activations = [self._is_half(tensor) for tensor in floats.values() if graph.is_activation(tensor)]
         return list(floats) if activations and all(activations) else []
 
-    def _norm_places(self, node: gs.Node, op: NormOp, floats: dict[int, gs.Tensor]) -> list[int]:
-        """The weights decide the output's type and the terms the sum's, so an fp32 stream can feed half layers."""
-        first_weight = len(op.inputs) - len(op.weights)
-        terms, weights = [i for i in floats if i < first_weight], [i for i in floats if i >= first_weight]
-        if not all(self._fits(tensor) for tensor in (node.outputs[0], *(floats[i] for i in weights))):
-            weights = []
-        if not all(self._fits(tensor) for tensor in (*node.outputs[1:], *(floats[i] for i in terms))):
-            terms = [0] if op.family == "SkipNorm" and self._is_half(node.inputs[0]) else []
-        return terms + weights
+    def _fused_places(self, node: gs.Node, op: FusedOp, floats: list[int]) -> list[int]:
+        tensors = op.bind(node.inputs) | dict(zip(op.outputs, node.outputs))
+        chosen = op.half_inputs(
+            [op.inputs[index] for index in floats],
+            fits=lambda name: self._fits(tensors[name]),
+            is_half=lambda name: self._is_half(tensors[name]),
+        )
+        return [op.inputs.index(name) for name in chosen]
 
     def _is_half(self, tensor: gs.Tensor) -> bool:
         cast = producer(tensor, "Cast")
-        return id(tensor) in self.halves or (cast is not None and self.graph.dtype(cast.inputs[0]) == self.half)
+        return tensor in self.halves or (cast is not None and self.graph.dtype(cast.inputs[0]) == self.half)
 
     def _fits(self, tensor: gs.Tensor) -> bool:
-        if id(tensor) in self.wide:
+        """Whether the tensor's values are within the range of the half type."""
+        if tensor in self.wide:
             return False
         if self.graph.is_activation(tensor):
             return True
@@ -118,14 +120,14 @@ class _Narrowing:
         return bool(largest <= limits.max) and not is_lost
 
     def _narrow(self, tensor: gs.Tensor) -> gs.Tensor:
-        if id(tensor) not in self.halves:
+        if tensor not in self.halves:
             if not isinstance(tensor, gs.Constant):
                 return self.graph.cast(tensor, self.half)
-            self.halves[id(tensor)] = tensor, self.graph.constant(tensor.values.astype(self.half), name=tensor.name)
-        return self.halves[id(tensor)][1]
+            self.halves[tensor] = self.graph.constant(tensor.values.astype(self.half), name=tensor.name)
+        return self.halves[tensor]
 
     def _drop_round_trip(self, graph: Graph, cast: gs.Node) -> None:
-        """x -> fp32 -> y is x -> y, or nothing at all. It arises beside a half input or output, and in a mask."""
+        """x -> fp32 -> half  becomes  x -> half. It occurs at half inputs and outputs, and in masks."""
         up = producer(cast.inputs[0], "Cast")
         if up is None or up.attrs["to"] != TensorProto.FLOAT or graph.dtype(cast.outputs[0]).itemsize != 2:
             return

@@ -11,7 +11,7 @@ from ..ir.traversal import is_op, optional_input
 
 
 def pooler(graph: Graph, node: gs.Node, rows: Rows) -> PackedRewrite | None:
-    """Unlike other plans, this one builds the node's own output, which has a row a sequence."""
+    """The node as a pooler over packed rows, if it is one. Its `build` returns [batch, ...], not packed rows."""
     tokens = tokens_of(graph, node.inputs[0]) if node.inputs else None
     if tokens is None:
         return None

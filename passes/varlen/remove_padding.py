@@ -3,35 +3,42 @@
 The source's own glue stays in padded form, so positions come out as they did.
 """
 
-from dataclasses import replace
+import logging
 
 import onnx_graphsurgeon as gs
 
 from trtfuse.errors import Unsupported
 from trtfuse.plugins.ops.attention import FusedAttention
-from trtfuse.plugins.ops.base import DOMAIN
+from trtfuse.plugins.ops.base import DOMAIN, Role
 from trtfuse.plugins.ops.catalog import fused_op
 
 from ..analysis.masks import padding_of
 from ..analysis.padding_reach import first_reached
 from ..analysis.tokens import PackedRewrite, token_wise, tokens_of
 from ..ir.declined import Declined
-from ..ir.graph import Graph
+from ..ir.graph import Graph, origin
+from ..ir.identity import IdentityMap, IdentitySet
 from ..ir.packing import CU_SEQLENS, MAX_SEQLEN, Packing
 from ..ir.signature import BATCH, SEQ
 from ..ir.traversal import ancestors
 from .repack import Repacking
 
+logger = logging.getLogger(__name__)
+
+
+class CannotPack(Unsupported):
+    """Padding cannot be removed from this model. The graph's nodes are as they were."""
+
 
 def obstacle(graph: Graph) -> str | None:
-    """What plainly rules padding removal out."""
+    """The reason, if the inputs or the attention blocks already rule out padding removal."""
     axes, paddings = graph.signature.axes, graph.signature.paddings
     if BATCH not in axes or SEQ not in axes:
         return "its batch size or sequence length is static; export it with both dynamic"
     if len(axes) > 2 or len(paddings) > 1:
         return "its inputs hold more than one set of sequences"
     if not paddings:
-        missed = next((miss for miss in graph.missed if miss.family == "FusedAttention"), None)
+        missed = next((miss for miss in graph.missed if miss.family == FusedAttention.family), None)
         if missed:
             return f"attention at node {missed.node!r} did not fuse: {missed.reason}"
         return "no attention block hides padding by a [batch, seq] mask; export it with its attention mask as an input"
@@ -39,6 +46,7 @@ def obstacle(graph: Graph) -> str | None:
 
 
 def remove_padding(graph: Graph, packed_inputs: bool) -> None:
+    """With `packed_inputs`, the graph's inputs and outputs become packed too. Raises `CannotPack`."""
     try:
         if reason := obstacle(graph):
             raise Declined(reason)
@@ -47,12 +55,12 @@ def remove_padding(graph: Graph, packed_inputs: bool) -> None:
         work = Repacking(graph, padding, packing_of(graph) if packed_inputs else None)
         plans = _plans(graph, nodes, work)
     except Declined as reason:
-        raise Unsupported(f"cannot remove padding from this model: {reason}") from None
+        raise CannotPack(f"cannot remove padding from this model: {reason}") from None
     work.apply(nodes, plans)
 
 
 def packing_of(graph: Graph) -> Packing:
-    """How the inputs of a graph without an `obstacle` are packed."""
+    """How to pack the inputs of a graph that has no `obstacle`."""
     (padding,) = graph.signature.paddings
     orders, dropped = {}, None
     for tensor, spec in zip(graph.inputs, graph.signature.inputs):
@@ -70,32 +78,40 @@ def packing_of(graph: Graph) -> Packing:
     return Packing(padding, orders, dropped)
 
 
-def _plans(graph: Graph, nodes: list[gs.Node], work: Repacking) -> dict[int, PackedRewrite]:
-    """By the node's id, for as many nodes as can run packed without changing a result."""
-    plans = {id(node): plan for node in nodes if (plan := _attention(graph, node, work) or token_wise(graph, node))}
-    culprit = first_reached(graph, work.padding, plans, work.packing is not None)
-    if culprit:  # A pooler may fill padding with a value of its own, as one that takes a maximum does.
-        fused = [node.outputs[0] for node in nodes if node.domain == DOMAIN and id(node) in plans]
-        plans = {id(node): plans[id(node)] for node in ancestors(fused) if id(node) in plans}
-        if first_reached(graph, work.padding, plans, work.packing is not None):
-            raise Declined(f"padded positions reach a result through {culprit}; mask them there, or leave varlen off")
+def _plans(graph: Graph, nodes: list[gs.Node], work: Repacking) -> IdentityMap[gs.Node, PackedRewrite]:
+    """The rewrites of as many nodes as can run packed without changing a result."""
+    packed_inputs = work.packing is not None
+    plans = IdentityMap(
+        (node, plan) for node in nodes if (plan := _mixing_op(graph, node, work) or token_wise(graph, node))
+    )
+    culprit = first_reached(graph, work.padding, IdentitySet(plans), packed_inputs)
+    if culprit:  # A pooler may fill padding with its own value, as max pooling does. Try leaving the head padded.
+        fused = [node.outputs[0] for node in nodes if node.domain == DOMAIN and node in plans]
+        plans = IdentityMap((node, plans[node]) for node in ancestors(fused) if node in plans)
+        if first_reached(graph, work.padding, IdentitySet(plans), packed_inputs):
+            raise Declined(f"padded positions reach a result through {culprit}", "mask them there, or leave varlen off")
     return plans
 
 
-def _attention(graph: Graph, node: gs.Node, work: Repacking) -> PackedRewrite | None:
+def _mixing_op(graph: Graph, node: gs.Node, work: Repacking) -> PackedRewrite | None:
+    """The rewrite of a fused op that mixes tokens, as attention does, into its packed variant."""
     op = fused_op(node.domain, node.op)
-    if not isinstance(op, FusedAttention) or op.padding != "Masked":
+    if op is None or (packed_op := op.packed_variant) is None:
         return None
-    reads = [(tensor, tokens_of(graph, tensor)) for tensor in node.inputs[:3]]
-    # Closing a mask's holes keeps the order of tokens but not their distances, so such attention stays padded.
-    by_distance = op.bias or node.attrs["before"] > 0 or node.attrs["after"] > 0
-    if padding_of(graph, node.inputs[3]) != work.padding or (by_distance and work.packing is None):
+    given, row_inputs = op.bind(node.inputs), op.inputs_with(Role.ROWS)
+    if any(padding_of(graph, given[name]) != work.padding for name in op.inputs_with(Role.KEY_MASK)):
         return None
+    # Closing a mask's holes keeps the order of tokens but not their distances. Packed inputs have no holes.
+    if op.uses_distances(node.attrs) and work.packing is None:
+        logger.debug("node %r stays padded, since it depends on distances between tokens", origin(node.name))
+        return None
+    reads = [(given[name], tokens_of(graph, given[name])) for name in row_inputs]
     if not all(tokens and tokens.axes == (0, 1) for _, tokens in reads):
         return None
 
-    def build(qkv: list[gs.Tensor]) -> list[gs.Tensor]:
-        inputs = [*qkv, work.rows.cu_seqlens, work.rows.max_seqlen, *node.inputs[4:]]
-        return graph.add_fused(replace(op, padding="Packed"), inputs, **node.attrs)
+    def build(packed_rows: list[gs.Tensor]) -> list[gs.Tensor]:
+        lengths = {CU_SEQLENS: work.rows.cu_seqlens, MAX_SEQLEN: work.rows.max_seqlen}
+        inputs = given | dict(zip(row_inputs, packed_rows)) | lengths
+        return graph.add_fused(packed_op, [inputs[name] for name in packed_op.inputs], **node.attrs)
 
     return PackedRewrite(reads, build)

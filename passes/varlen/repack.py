@@ -1,4 +1,4 @@
-"""Rewrite a graph to run on packed rows, once it is settled which nodes do."""
+"""Rewrite a graph to run on packed rows, after `remove_padding` has chosen the nodes."""
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -9,6 +9,7 @@ from ..analysis.row_indices import MaskedRows, Rows
 from ..analysis.tokens import PackedRewrite, Tokens, tokens_of
 from ..analysis.views import transpose
 from ..ir.graph import Graph
+from ..ir.identity import IdentityMap
 from ..ir.packing import CU_SEQLENS, MAX_SEQLEN, Packing
 from ..ir.signature import Padding
 from ..ir.traversal import producer, readers
@@ -18,7 +19,7 @@ from .pooling import pooler
 class Repacking:
     def __init__(self, graph: Graph, padding: Padding, packing: Packing | None) -> None:
         self.graph, self.padding, self.packing = graph, padding, packing
-        self.packed: dict[int, tuple[gs.Tensor, gs.Tensor]] = {}  # by the id of the padded form, which it holds too
+        self.packed: IdentityMap[gs.Tensor, gs.Tensor] = IdentityMap()  # from a padded tensor to its packed form
         self.inputs = {tensor.name: tensor for tensor in graph.inputs if not packing or tensor.name != packing.dropped}
         if packing is None:
             self.rows: Rows = MaskedRows(graph, mask_tensor(graph, padding))
@@ -30,7 +31,7 @@ class Repacking:
         max_seqlen = gs.Variable(MAX_SEQLEN, np.dtype("int32"), ["longest"])
         self.rows = Rows(graph, cu_seqlens, max_seqlen, self.inputs[next(iter(packing.orders))])
 
-    def apply(self, nodes: list[gs.Node], plans: dict[int, PackedRewrite]) -> None:
+    def apply(self, nodes: list[gs.Node], plans: IdentityMap[gs.Node, PackedRewrite]) -> None:
         """New nodes are built beside the old, which the probes still describe. Readers are moved over at the end."""
         graph = self.graph
         graph.forget_duplicates()
@@ -38,12 +39,12 @@ class Repacking:
         swaps = [swap for old in graph.inputs if self.inputs.get(old.name) is not old for swap in self._input(old)]
         for node in nodes:
             graph.scope = node.name
-            if plan := plans.get(id(node)):
+            if plan := plans.get(node):
                 for old, new in zip(node.outputs, self._build(plan)):
-                    self.packed[id(old)] = old, new
+                    self.packed[old] = new
                     graph.inherit(old, new)
                     swaps.append((old, self._pad(new, self._tokens(old), 0)))
-            elif node.inputs and id(node.inputs[0]) in self.packed and (plan := pooler(graph, node, self.rows)):
+            elif node.inputs and node.inputs[0] in self.packed and (plan := pooler(graph, node, self.rows)):
                 swaps.append((node.outputs[0], self._build(plan)[0]))
         graph.scope = "trtfuse"
         if self.packing:
@@ -65,13 +66,13 @@ class Repacking:
         return plan.build([self._pack(tensor, tokens) if tokens else tensor for tensor, tokens in plan.reads])
 
     def _input(self, old: gs.Tensor) -> list[tuple[gs.Tensor, gs.Tensor]]:
-        """The padded form of an input that is packed now, and its sizes, which need no data."""
+        """Replacements for an input that is now packed or dropped, and for the nodes that read its sizes."""
         graph, tokens, padding = self.graph, self._tokens(old), self.padding
         sizes = {(tokens.batch, tokens.batch + 1): self.rows.batch, (tokens.seq, tokens.seq + 1): self.rows.seq}
         reads = {(n.attrs.get("start"), n.attrs.get("end")): n for n in readers(old) if n.op == "Shape"}
         swaps = [(reads[axis].outputs[0], size) for axis, size in sizes.items() if axis in reads]
         if old.name in self.inputs:
-            self.packed[id(old)] = old, self.inputs[old.name]
+            self.packed[old] = self.inputs[old.name]
             return [
                 *swaps,
                 (old, self._pad(self.inputs[old.name], tokens, padding.value if old.name == padding.input else 0)),
@@ -84,15 +85,15 @@ class Repacking:
         ]
 
     def _pack(self, tensor: gs.Tensor, tokens: Tokens) -> gs.Tensor:
-        if id(tensor) in self.packed:
-            return self.packed[id(tensor)][1]
+        if tensor in self.packed:
+            return self.packed[tensor]
         graph, expand = self.graph, producer(tensor, "Expand")
         if expand is not None and (by_column := self._by_column(expand.inputs[0], tokens)) is not None:
             return graph.add("Gather", by_column, self.rows.column, axis=0)
         return self.rows.pack(transpose(graph, tensor, tokens.order), tokens.rest)
 
     def _by_column(self, tensor: gs.Tensor, tokens: Tokens) -> gs.Tensor | None:
-        """[seq, ...], if the tensor is the same for every sequence, as positions are."""
+        """The tensor as [seq, ...], if it is the same for every sequence, as positions are."""
         shapes = [(1,) * (len(tokens.order) - len(shape)) + shape for shape in self.graph.shapes(tensor)]
         ordered = [tuple(shape[axis] for axis in tokens.order) for shape in shapes]
         leads = all(axis > tokens.seq for axis in tokens.order[2:])

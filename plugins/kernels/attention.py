@@ -100,7 +100,7 @@ def attention(
 
 @triton.jit
 def _real_keys(mask: tl.tensor, keys: tl.tensor) -> tuple[tl.tensor, ...]:
-    """The first real key, the one after the last, and how many are real."""
+    """The index of the first real key, the index after the last one, and the number of real keys."""
     low, high, real = tl.full((_SCAN,), 2**30, tl.int32), tl.zeros((_SCAN,), tl.int32), tl.zeros((_SCAN,), tl.int32)
     for start in tl.range(0, keys, _SCAN, num_stages=1):
         key = start + tl.arange(0, _SCAN)
@@ -129,7 +129,7 @@ def _biased(
     scores: tl.tensor, query: tl.tensor, key: tl.tensor, present: tl.tensor, relative: tl.tensor, bias: tl.tensor,
     SCALE: tl.constexpr, REACH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Plain scores with a positive scale stay unscaled: `_accumulate` folds the scale into its exponent."""
+    """Scale the scores and add the bias. With no bias, a positive scale is left to `_accumulate`'s exponent."""
     if relative is not None:
         distance = tl.minimum(tl.maximum(key[None, :] - query[:, None], -REACH), REACH)
         scores = scores * SCALE + tl.load(relative + distance)
@@ -150,7 +150,7 @@ def _accumulate(
     bias: tl.tensor,
     SCALE: tl.constexpr, MAY_BE_BLIND: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Takes one more tile into each query's highest score, sum of weights and weighted sum of values."""
+    """Fold one tile into each query's running maximum, sum of weights and weighted sum of values."""
     new_top = tl.maximum(top, tl.max(scores, 1))
     shift = tl.where(new_top == float("-inf"), 0.0, new_top) if MAY_BE_BLIND else new_top
     if relative is None and bias is None and SCALE > 0:
@@ -168,7 +168,7 @@ def _accumulate(
 def _dot(a: tl.tensor, b: tl.tensor, onto: tl.tensor) -> tl.tensor:
     if a.dtype == tl.float32:
         onto = tl.dot(a, b, onto, input_precision="tf32x3")  # plain TF32 has the 10 bits of fp16
-    elif _INTERPRETED:  # its bf16 product is wrong
+    elif _INTERPRETED:  # the interpreter's bf16 product is wrong
         onto = tl.dot(a.to(tl.float32), b.to(tl.float32), onto)
     else:
         onto = tl.dot(a, b, onto)

@@ -44,9 +44,9 @@ def _normalize(
     inside: tl.tensor,
     HIDDEN: tl.constexpr, EPSILON: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`wide` is 0 past HIDDEN. Without `beta` this is RMSNorm."""
+    """LayerNorm of the fp32 sum `wide`, which is 0 past HIDDEN. Without `beta` it is RMSNorm."""
     column = tl.arange(0, wide.shape[1])[None, :]
-    scale = tl.load(gamma + column, column < HIDDEN, other=0.0).to(tl.float32)  # asked for early, to hide its latency
+    scale = tl.load(gamma + column, column < HIDDEN, other=0.0).to(tl.float32)  # loaded early, to hide its latency
     if total is not None:
         tl.store(total + places, wide, inside)
     if beta is not None:

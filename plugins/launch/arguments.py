@@ -1,4 +1,4 @@
-"""Lay a launch's values out as a kernel's parameters, for the compiler and the interpreter alike."""
+"""Match a launch's values to a kernel's parameters, for both the compiler and the interpreter."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ def triton_type(dtype: str) -> str:
 
 
 def by_parameter(parameters: Sequence[str], values: Mapping[str, Any]) -> dict[str, Any]:
-    """`ids0`, `ids1`, ... go to `ids` as a tuple, and a parameter with no value gets None."""
+    """The value of each parameter. `ids0`, `ids1`, ... go to `ids` as a tuple, and a missing value is None."""
 
     def numbered(parameter: str) -> tuple[Any, ...] | None:
         return tuple(value for name, value in values.items() if re.fullmatch(rf"{parameter}\d+", name)) or None

@@ -21,7 +21,7 @@ def bindings() -> Any:
 
 
 def cuda(function: str, *arguments: Any) -> Any:
-    """Call the driver, and give its result if it has one."""
+    """Call a function of the CUDA driver and return its result, if it has one. A failure raises `Error`."""
     status, *results = getattr(bindings(), function)(*arguments)
     if int(status):
         raise Error(f"CUDA's {function} failed with {status.name}")
@@ -29,7 +29,7 @@ def cuda(function: str, *arguments: Any) -> Any:
 
 
 class use_device:
-    """Makes a GPU's primary context, which PyTorch and TensorRT use too, current in this thread for a `with` block."""
+    """In a `with` block, makes a GPU's primary context current. PyTorch and TensorRT use the same context."""
 
     def __init__(self, index: int) -> None:
         self._context = _primary_context(index)
@@ -52,7 +52,7 @@ def current_device() -> int:
 
 
 def copy(target: int, source: int, size: int) -> None:
-    """Between any two of the host and the GPUs, on the default stream, to its end."""
+    """Copy `size` bytes between any two addresses, on the host or a GPU, and wait for the copy to finish."""
     cuda("cuMemcpyAsync", target, source, size, 0)
     cuda("cuStreamSynchronize", 0)
 
@@ -66,7 +66,10 @@ def launch_op(
     arch: int,
     launch: Launch | None = None,
 ) -> None:
-    """`pointers` are the inputs', then the outputs'. Only tuning gives a `launch` other than the op's own."""
+    """Launch an op's kernel. `pointers` holds the inputs' addresses, then the outputs'.
+
+    `launch` overrides the op's own launch, which only tuning does.
+    """
     from .ptx import compile_kernel
 
     launch = launch or op.launch(inputs, attrs, arch)
@@ -84,7 +87,7 @@ def launch_op(
 
 @functools.cache
 def _function(ptx: str, name: str, shared: int, context: int) -> Any:
-    """A module belongs to the context that loaded it."""
+    """Load a kernel. It is cached by `context`, since a module belongs to the context that loaded it."""
     function = cuda("cuModuleGetFunction", cuda("cuModuleLoadData", ptx.encode() + b"\0"), name.encode())
     if shared > DEFAULT_SHARED:
         limit = bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

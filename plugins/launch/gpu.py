@@ -1,4 +1,4 @@
-"""Which NVIDIA GPUs there are, asked of the driver itself so that no package is needed."""
+"""List this machine's NVIDIA GPUs. It calls the driver directly, so that no package is needed."""
 
 import ctypes
 import functools

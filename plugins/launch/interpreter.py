@@ -1,6 +1,6 @@
 """Run a kernel on NumPy arrays in Triton's interpreter.
 
-Triton settles on interpreting or compiling when it is imported, so the interpreter lives in a child process.
+Triton chooses between interpreting and compiling when it is imported, so the interpreter lives in a child process.
 """
 
 import atexit
@@ -20,9 +20,9 @@ from ..ops.base import Attributes, Launch, Operand, PluginOp
 from .arguments import by_parameter, triton_type
 from .worker import Worker, WorkerFailed, serve
 
-_ARCH = 90  # whose tiles are used
+_ARCH = 90  # the interpreter uses this architecture's tile sizes
 _lock = threading.Lock()
-_workers: dict[int, Worker] = {}  # by the id of the parent, which a fork changes
+_workers: dict[int, Worker] = {}  # by process id, so that a fork starts its own worker
 
 
 def interpret(
@@ -55,7 +55,7 @@ def _run(op: PluginOp, arrays: list[np.ndarray], results: list[Operand], launch:
     import triton.language as tl
     from triton.runtime.interpreter import TensorHandle
 
-    from ..kernels import KERNELS
+    from ..kernels import find_kernel
 
     def pointer(array: np.ndarray) -> Any:  # the interpreter's own way to a pointer needs PyTorch
         kind = tl.str_to_ty(f"*{triton_type(array.dtype.name)}", None)
@@ -64,14 +64,17 @@ def _run(op: PluginOp, arrays: list[np.ndarray], results: list[Operand], launch:
     outputs = [np.full(result.shape, np.nan, result.dtype) for result in results]  # so that a missed element shows
     tensors = [*(np.ascontiguousarray(array) for array in arrays), *outputs]
     values = dict(zip((*op.inputs, *op.outputs), map(pointer, tensors))) | launch.scalars | launch.constants
-    kernel = KERNELS[launch.kernel]
+    kernel = find_kernel(launch.kernel)
     with np.errstate(all="ignore"):
         kernel[launch.grid](**by_parameter(kernel.arg_names, values))
     return outputs
 
 
 def _round_to_nearest() -> None:
-    """The interpreter cuts fp32 down to bf16, where a GPU rounds."""
+    """Patch the interpreter, which truncates fp32 to bf16 where a GPU rounds.
+
+    This replaces a private function, which is why `pyproject.toml` has an upper bound on Triton.
+    """
     from triton.runtime import interpreter
 
     convert = interpreter._convert_float

@@ -13,14 +13,14 @@ from triton.compiler import ASTSource
 
 from trtfuse.errors import Unsupported
 
-from ..kernels import KERNELS
+from ..kernels import find_kernel
 from ..ops.base import OLDEST_ARCH, Attributes, Launch, Operand, PluginOp
 from .arguments import by_parameter, triton_type
 
 # The oldest PTX that knows each architecture, and 8.7 for those up to sm_120 that are not listed. Triton's own choice
 # is newer than a CUDA 13.0 driver reads, and it aborts the process on a version that is too old.
 _PTX_VERSIONS = {103: 88, 110: 90, 121: 88}
-_ALIGNED = [["tt.divisibility", 16]]  # TensorRT aligns tensors to 256 bytes; unsaid, loads are neither wide nor async
+_ALIGNED = [["tt.divisibility", 16]]  # TensorRT aligns to 256 bytes. Without this hint, loads are narrow and blocking.
 _lock = threading.Lock()  # Triton's settings are global
 
 
@@ -61,7 +61,7 @@ def _compile(
     stages: int,
     registers: int | None,
 ) -> Kernel:
-    function = KERNELS[name]
+    function = find_kernel(name)
     signature, values = {}, {}
     attrs: dict[tuple[int, ...], Any] = {}
     for index, (parameter, kind) in enumerate(by_parameter(function.arg_names, dict(types)).items()):
@@ -86,7 +86,7 @@ def _compile(
 
 
 def _first_parameters(ptx: str, count: int) -> str:
-    """Triton appends pointers to scratch memory, which TensorRT does not pass."""
+    """Keep the kernel's first `count` parameters. Triton appends scratch pointers that TensorRT omits."""
     entry = re.search(r"\.entry \w+\((.*?)\s*\)", ptx, re.DOTALL)
     assert entry is not None
     parameters = entry[1].split(",")

@@ -14,11 +14,11 @@ from trtfuse.errors import Error, one_line
 
 
 class WorkerFailed(Error):
-    """The child died, or raised something that is no `Error`."""
+    """The child died, or raised an exception other than `Error`."""
 
 
 class Worker:
-    """`command` starts a program that calls `serve`."""
+    """The parent's side. `command` must start a program that calls `serve`."""
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str] | None = None) -> None:
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as the child)
@@ -31,7 +31,7 @@ class Worker:
         return self._child.poll() is None
 
     def ask(self, *request: object) -> Any:
-        """Gives what the child's handler returns, and raises the `Error` that it raises."""
+        """Return what the child's handler returns for these arguments, or raise the `Error` that it raises."""
         assert self._child.stdin and self._child.stdout
         try:
             pickle.dump(request, self._child.stdin)
@@ -39,7 +39,7 @@ class Worker:
             reply = pickle.load(self._child.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             raise WorkerFailed(self._cause_of_death()) from None
-        except BaseException:  # the reply that is under way would answer the next request
+        except BaseException:  # otherwise the pending reply would be read as the next one
             self.stop()
             raise
         if isinstance(reply, Error):
@@ -65,7 +65,7 @@ class Worker:
 
 
 def serve(handler: Callable[..., object]) -> None:
-    """The child's side. Returns when the parent has gone."""
+    """The child's side: answer requests with `handler` until the parent exits."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever the libraries print must not mix with the replies
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]

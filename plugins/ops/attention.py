@@ -12,10 +12,10 @@ A query that sees no key gives zeros, and so does a packed row past `cu_seqlens[
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
-from .base import Attributes, Launch, Operand, PluginOp, power_of_two, tiles
+from .base import Attributes, Kind, Launch, Operand, PluginOp, Role, power_of_two, tiles
 from .tiles import Tile, attention_tile
 
 MAX_HEAD_SIZE = 128
@@ -41,7 +41,7 @@ _CONSTANTS = """
     merged_shape = Concat<axis = 0>(first, first, width)
 """
 
-# `source` [batch, longest] is the packed row of each padded place, and `real` says whether there is one.
+# `source` [batch, longest] is the packed row for each padded position, and `real` says whether there is one.
 _PAD = """
     cu = Cast<to = 7>(cu_seqlens)
     cu_size = Shape(cu)
@@ -152,6 +152,8 @@ class FusedAttention(PluginOp):
     bias: Bias = ""
 
     family: ClassVar[str] = "FusedAttention"
+    kind: ClassVar[Kind] = Kind.ATTENTION
+    token_wise: ClassVar[bool] = False
     attributes: ClassVar[dict[str, type]] = {
         "heads": int,
         "head_size": int,
@@ -168,9 +170,22 @@ class FusedAttention(PluginOp):
         return self.family + self.padding + self.bias
 
     @property
-    def inputs(self) -> tuple[str, ...]:
-        padding = {"": (), "Masked": ("mask",), "Packed": ("cu_seqlens", "max_seqlen")}[self.padding]
-        return ("q", "k", "v", *padding, *([self.bias.lower()] if self.bias else []))
+    def roles(self) -> dict[str, Role]:
+        roles = {"q": Role.ROWS, "k": Role.ROWS, "v": Role.ROWS}
+        if self.padding == "Masked":
+            roles["mask"] = Role.KEY_MASK
+        elif self.padding == "Packed":
+            roles |= {"cu_seqlens": Role.LENGTHS, "max_seqlen": Role.LENGTHS}
+        if self.bias:
+            roles[self.bias.lower()] = Role.SCORE_BIAS
+        return roles
+
+    @property
+    def packed_variant(self) -> "FusedAttention | None":
+        return replace(self, padding="Packed") if self.padding == "Masked" else None
+
+    def uses_distances(self, attrs: Attributes) -> bool:
+        return bool(self.bias) or attrs["before"] > 0 or attrs["after"] > 0
 
     def body(self) -> str:
         packed = self.padding == "Packed"
@@ -203,7 +218,7 @@ class FusedAttention(PluginOp):
         constants["REACH"] = shape["relative"][1] // 2 if self.bias == "Relative" else 0
         constants |= {"BLOCK_M": tile.queries, "BLOCK_N": tile.keys, "BLOCK_D": block_d}
         grid = (tiles(queries, tile.queries), attrs["heads"], batch)
-        return Launch("attention", grid, scalars, constants, tile.warps, tile.stages, tile.registers)
+        return Launch("attention.attention", grid, scalars, constants, tile.warps, tile.stages, tile.registers)
 
 
 VARIANTS = [

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from .base import Attributes, Launch, Operand, product
+from .base import Attributes, Kind, Launch, Operand, Role, product
 from .norm_base import NormOp
 
 MAX_TABLES = 16  # each count is a plugin of its own, since a plugin's inputs are fixed
@@ -19,14 +19,17 @@ class EmbedNorm(NormOp):
     tables: int = 2
 
     family: ClassVar[str] = "EmbedNorm"
+    kind: ClassVar[Kind] = Kind.EMBEDDING
 
     @property
     def op_type(self) -> str:
         return f"{self.family}{self.tables}{self.suffix}"
 
     @property
-    def inputs(self) -> tuple[str, ...]:
-        return (*(f"{name}{i}" for name in ("ids", "table") for i in range(self.tables)), *self.weights)
+    def roles(self) -> dict[str, Role]:
+        ids = {f"ids{i}": Role.IDS for i in range(self.tables)}
+        tables = {f"table{i}": Role.TABLE for i in range(self.tables)}
+        return ids | tables | dict.fromkeys(self.weights, Role.WEIGHT)
 
     def body(self) -> str:
         lookups = "\n".join(
@@ -46,7 +49,7 @@ class EmbedNorm(NormOp):
     def launch(self, inputs: Sequence[Operand], attrs: Attributes, arch: int) -> Launch:
         tables = inputs[self.tables : 2 * self.tables]
         heights = tuple(table.shape[0] for table in tables)
-        return self.row_launch("embed_norm", product(inputs[0].shape), tables[0].shape[1], attrs, HEIGHTS=heights)
+        return self.row_launch("norms.embed_norm", product(inputs[0].shape), tables[0].shape[1], attrs, HEIGHTS=heights)
 
 
 VARIANTS = [

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from .base import Attributes, FusedOp, Operand
+from .base import Attributes, FusedOp, Kind, Operand, Role
 
-# From `z` to `out`. The pass recognizes an activation by evaluating these same lines.
+# Each computes `out` from `z`. The pass recognizes an activation by evaluating these same lines.
 ACTIVATIONS = {
     "": "out = Identity(z)",
     "Gelu": "out = Gelu(z)",
@@ -26,14 +26,20 @@ class FullyConnected(FusedOp):
     gated: bool = False
 
     family: ClassVar[str] = "FullyConnected"
+    kind: ClassVar[Kind] = Kind.PROJECTION
+    token_wise: ClassVar[bool] = True
 
     @property
     def op_type(self) -> str:
-        return self.family + "Gated" * self.gated + self.activation
+        return self.family + ("Gated" if self.gated else "") + self.activation
 
     @property
-    def inputs(self) -> tuple[str, ...]:
-        return ("x", "weight", "bias")
+    def roles(self) -> dict[str, Role]:
+        return {"x": Role.ROWS, "weight": Role.WEIGHT, "bias": Role.WEIGHT}
+
+    @property
+    def overflow_variant(self) -> "FullyConnected | None":
+        return FullyConnected() if self.activation else None  # the product can overflow before the activation
 
     def body(self) -> str:
         activation = ACTIVATIONS[self.activation]
@@ -49,7 +55,8 @@ class FullyConnected(FusedOp):
 
     def results(self, inputs: Sequence[Operand], attrs: Attributes) -> list[Operand]:
         x, weight, _ = inputs
-        return [Operand((*x.shape[:-1], weight.shape[1] // (1 + self.gated)), x.dtype)]
+        width = weight.shape[1] // 2 if self.gated else weight.shape[1]
+        return [Operand((*x.shape[:-1], width), x.dtype)]
 
 
 VARIANTS = [FullyConnected(name) for name in ACTIVATIONS] + [FullyConnected(name, True) for name in ACTIVATIONS if name]

@@ -1,24 +1,31 @@
-"""SkipNorm: `norm(x + residual)`, in gamma's type. A kept sum has the residual's, which may be wider."""
+"""SkipNorm: `norm(x + residual)`.
+
+The output has gamma's type. A variant that also outputs the sum gives it the residual's type, which may be wider.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from .base import Attributes, Launch, Operand, product
+from .base import Attributes, Kind, Launch, Operand, Role, TensorTest, product
 from .norm_base import NormOp
 
 
 @dataclass(frozen=True)
 class SkipNorm(NormOp):
     family: ClassVar[str] = "SkipNorm"
+    kind: ClassVar[Kind] = Kind.NORM
 
     @property
     def op_type(self) -> str:
         return self.family + self.suffix
 
     @property
-    def inputs(self) -> tuple[str, ...]:
-        return ("x", "residual", *self.weights)
+    def roles(self) -> dict[str, Role]:
+        return {"x": Role.ROWS, "residual": Role.ROWS} | dict.fromkeys(self.weights, Role.WEIGHT)
+
+    def half_terms_of_fp32_sum(self, is_half: TensorTest) -> list[str]:
+        return ["x"] if is_half("x") else []  # the kernel widens it, which saves a Cast
 
     def body(self) -> str:
         return f"""
@@ -34,7 +41,7 @@ class SkipNorm(NormOp):
 
     def launch(self, inputs: Sequence[Operand], attrs: Attributes, arch: int) -> Launch:
         x, _, gamma, *_ = inputs
-        return self.row_launch("skip_norm", product(x.shape[:-1]), gamma.shape[0], attrs)
+        return self.row_launch("norms.skip_norm", product(x.shape[:-1]), gamma.shape[0], attrs)
 
 
 VARIANTS = [SkipNorm(rms, keeps_sum) for rms in (False, True) for keeps_sum in (False, True)]

@@ -17,7 +17,7 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
-    registers: int  # a thread. Left to itself, the assembler spills a few to fit one more block on a multiprocessor.
+    registers: int  # for each thread. With no limit, the assembler spills a few to fit one more block on an SM.
 
 
 class Key(NamedTuple):
@@ -37,7 +37,7 @@ def rows() -> dict[Key, dict[str, Any]]:
 
 
 def attention_tile(arch: int, dtype: str, block_d: int, biased: bool) -> Tile:
-    """An architecture without rows takes those of the one before it."""
+    """The tile for these settings. An architecture with no rows uses those of the nearest older one."""
     archs = {key.arch for key in rows()}
     nearest = max((known for known in archs if known <= arch), default=min(archs))
     return Tile(*rows()[Key(nearest, dtype != "float32", max(32, block_d), biased)]["tile"])
