@@ -18,10 +18,11 @@ from pathlib import Path
 
 import trtfuse
 from benchmarks.peers import onnxruntime_optimizer, onnxscript_optimizer
-from trtfuse.compiler.pipeline import Pipeline
+from trtfuse.compiler.pipeline import fuse
+from trtfuse.compiler.stages import Source
 from trtfuse.onnx_model.cpu_runner import GraphRunner
 from trtfuse.onnx_model.read import read_model
-from trtfuse.options import Options
+from trtfuse.options import Settings
 from trtfuse.verification.compare import Subject, load_reference, verify_result
 
 Optimizer = Callable[[str, str], None]
@@ -33,7 +34,7 @@ OPTIMIZERS: dict[str, list[Optimizer]] = {
 }
 
 
-def fuses(optimizer: Optimizer, source: Pipeline, path: Path, blocks: int) -> bool:
+def fuses(optimizer: Optimizer, source: Source, path: Path, blocks: int) -> bool:
     """Whether the result has an attention node for each block and, under right padding, the source's outputs."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         try:
@@ -41,12 +42,13 @@ def fuses(optimizer: Optimizer, source: Pipeline, path: Path, blocks: int) -> bo
             model = read_model(output)
             if sum("Attention" in node.op_type for node in model.proto.graph.node) < blocks:
                 return False
-            paddings = source.graph.signature.paddings
+            paddings = source.signature.paddings
 
             def is_right_padded(feed: dict) -> bool:
                 return not any(((real := p.real(feed[p.input]))[:, 1:] > real[:, :-1]).any() for p in paddings)
 
-            subject = Subject(GraphRunner(model).run, "graph", "", source.source_precision, takes=is_right_padded)  # type: ignore[arg-type]
+            run = GraphRunner(model).run
+            subject = Subject(run=run, ran="graph", on="", precision=source.precision, takes=is_right_padded)
             return bool(verify_result(source, load_reference(source), subject))
         except Exception:  # a peer may raise anything
             return False
@@ -58,8 +60,7 @@ def main(folder: Path) -> None:
     for case in json.loads((folder / "manifest.json").read_text()):
         if blocks := case["at_least"].get("FusedAttention"):
             path = folder / case["file"]
-            source = Pipeline(read_model(path), Options())
-            source.fuse()
+            source = fuse(read_model(path), Settings()).source
             passed = [
                 name for name, tries in OPTIMIZERS.items() if any(fuses(one, source, path, blocks) for one in tries)
             ]

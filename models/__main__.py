@@ -28,7 +28,7 @@ def fetch(model: Reference, path: Path) -> None:
             model.repository, attn_implementation=model.attention
         )
     except OSError as error:
-        raise Error(f"Hugging Face did not give {model.repository}: {one_line(error, 200)}") from None
+        raise Error(f"cannot download {model.repository} from Hugging Face: {one_line(error, 200)}") from None
     read_model(export(loaded, model.inputs)).save(path)
 
 

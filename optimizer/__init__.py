@@ -11,11 +11,12 @@ from .errors import BuildFailed, CheckFailed, Error, Unsupported
 if TYPE_CHECKING:
     from trtfuse.plugins.register import register_plugins
 
-    from .api import build, optimize, verify
+    from .api import build, explain, optimize, verify
     from .counts import check
     from .formats.report import Report
     from .result import Result
     from .runtime.session import Session, load
+    from .serving.repository import deploy
 
 __all__ = [
     "BuildFailed",
@@ -27,6 +28,8 @@ __all__ = [
     "Unsupported",
     "build",
     "check",
+    "deploy",
+    "explain",
     "load",
     "optimize",
     "register_plugins",
@@ -35,11 +38,12 @@ __all__ = [
 
 # Imported on first use, so that `trtfuse --help` and the child processes start at once.
 _HOMES = {
-    **dict.fromkeys(("build", "optimize", "verify"), "api"),
+    **dict.fromkeys(("build", "explain", "optimize", "verify"), "api"),
     **dict.fromkeys(("Session", "load"), "runtime.session"),
     "Report": "formats.report",
     "Result": "result",
     "check": "counts",
+    "deploy": "serving.repository",
     "register_plugins": "plugins.register",
 }
 

@@ -1,29 +1,18 @@
-"""`optimize`, `build` and `verify`."""
+"""The public functions `optimize`, `build`, `verify` and `explain`. Each turns its arguments into `Settings`."""
 
 import contextlib
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Sequence
 
-from trtfuse.passes.ir.declined import Declined
-from trtfuse.passes.varlen.remove_padding import obstacle, packing_of
-
-from .building.write import BuildSettings, write_engine
-from .compiler.pipeline import Pipeline
-from .engine.builder import parse_bytes
-from .engine.toolchain import find_toolchain, parse_gpus
-from .errors import CheckFailed
+from .building.write import write_engine
+from .compiler.explain import Explanation, explain_model
 from .files import PathLike
-from .formats.profiles import ProfileSpec, Ranges
 from .formats.report import Verification
-from .onnx_model.read import Model, read_model
-from .optimizing import run_pipeline
-from .options import Options, Progress, UserPass, silent
-from .result import Result
+from .onnx_model.read import Model
+from .optimizing import optimize_model
+from .options import Progress, Ranges, Settings, Target, TrtexecShapes, UserPass, require_choice, silent
+from .result import Result, read_source
 from .runtime.backends import open_backend
-from .verification.compare import Subject, engine_subject, load_reference, verify_result
-from .verification.engine_trials import EngineTrials
-
-TrtexecShapes = str | Mapping[str, Sequence[int]] | None  # trtexec's "input_ids:1x8,attention_mask:1x8"
+from .verification.stored import verify_stored
 
 
 def optimize(
@@ -43,10 +32,36 @@ def optimize(
     dump: PathLike | None = None,
     progress: Progress = silent,
 ) -> Result:
-    """Fuse a model and hold the result to it. `model` is never changed; `docs/usage.md` has the options."""
-    sizes = ProfileSpec(None, seq, None, varlen)
-    options = Options(precision, varlen, target, sizes.longest, jit, samples, keep_fp32, skip, before, after, dump)
-    return run_pipeline(Pipeline(read_model(model), options), sizes, verify, progress)
+    """Fuse a model, and verify the result against it. This needs no GPU and no TensorRT.
+
+    Args:
+        model: An ONNX file, a folder that holds one, a Hugging Face id, an `onnx.ModelProto`, a GraphSurgeon graph,
+            a `torch.onnx.ONNXProgram` or a `Result`. It is never modified.
+        precision: "fp32", "fp16" or "bf16". None keeps the source's.
+        varlen: "off" keeps the padding, "inside" removes it within the graph, and "packed" takes packed inputs.
+        target: "plugin" keeps the fused ops, and "native" lowers them to standard ops.
+        seq: Sequence lengths, as "MIN:OPT:MAX" or a tuple. Give it if you need more than 512 tokens.
+        jit: Launch the plugins from Python, instead of embedding their kernels in the engine.
+        verify: Compare the result's outputs with the source's.
+        samples: Your own inputs, as an `.npz` or JSON Lines file, for verification and for measuring fp16 ranges.
+        keep_fp32: Names, op types or glob patterns of the nodes to keep in fp32.
+        skip: Names of passes to leave out.
+        before: Your own passes, to run on the source. Each edits a GraphSurgeon graph in place.
+        after: Your own passes, to run on the fused graph while it is still padded and in fp32.
+        dump: A folder to write the graph to after each pass.
+        progress: Called with a label, the steps done, and the total or 0.
+
+    Returns:
+        The optimized model and its report. `Result.save` writes it.
+
+    Raises:
+        CheckFailed: The result differs from the source.
+        Unsupported: The model cannot have what was asked for, such as padding removal.
+        Error: The model or an argument is invalid.
+    """
+    require_choice("target", target, Target)
+    settings = Settings.from_arguments(locals())
+    return optimize_model(read_source(model), settings).result
 
 
 def build(
@@ -75,48 +90,70 @@ def build(
     dump: PathLike | None = None,
     progress: Progress = silent,
 ) -> Result:
-    """Optimize, verify, and write a TensorRT engine with its metadata beside it in `<output>.json`.
+    """Optimize a model, verify it, and write a TensorRT engine. With a GPU, the engine is verified too.
 
-    With a GPU, the engine is run beside the source before it is written. `target` is "plugin", "native", "fastest",
-    or None for the first of plugin and native that builds and verifies.
+    Args:
+        model: The source, in any form that `optimize` takes.
+        output: The engine file. Its metadata goes beside it, in `<output>.json`.
+        precision: "fp32", "fp16" or "bf16". None keeps the source's.
+        varlen: "off", "inside" or "packed", as in `optimize`.
+        target: "plugin", "native", or "fastest" to time each on this GPU. None takes the first that works.
+        batch: Batch sizes, as "MIN:OPT:MAX" or a tuple. A list of them gives several profiles.
+        seq: Sequence lengths, in the same form.
+        tokens: Tokens in a packed batch, in the same form. The default is batch times seq.
+        min_shapes: The smallest shape of each input, as trtexec's "ids:1x8,mask:1x8" or as a dict.
+        opt_shapes: The usual shapes, in the same form.
+        max_shapes: The largest shapes, in the same form.
+        gpus: The GPUs for TensorRT-RTX to build for, such as `["sm_89"]`.
+        workspace: The builder's limit on scratch memory, in bytes or as a size such as "2G".
+        timing_cache: A file in which full TensorRT keeps its timings between builds.
+        jit, verify, samples, keep_fp32, skip, before, after, dump, progress: As in `optimize`.
+
+    Returns:
+        The engine's graph, its report and its path. `load` runs it.
+
+    Raises:
+        BuildFailed: TensorRT did not produce an engine.
+        CheckFailed: The graph or the engine differs from the source. Nothing is written.
+        Unsupported: The model or this machine cannot have what was asked for.
+        Error: The model or an argument is invalid.
     """
-    sizes = ProfileSpec(batch, seq, tokens, varlen, (min_shapes, opt_shapes, max_shapes))
-    graph_target = "native" if target == "native" else "plugin"
-    options = Options(
-        precision, varlen, graph_target, sizes.longest, jit, samples, keep_fp32, skip, before, after, dump
-    )
-    settings = BuildSettings(
-        workspace=parse_bytes(workspace),
-        toolchain=find_toolchain(parse_gpus(gpus)),
-        target=target or ("plugin" if jit else None),
-        verify=verify,
-        timing_cache=timing_cache,
-    )
-    return write_engine(read_model(model), output, options, sizes, settings, progress)
+    settings = Settings.from_arguments(locals(), target=target or None)
+    return write_engine(read_source(model), output, settings)
 
 
 def verify(
     source: Model, result: Model, runtime: str | None = None, *, samples: PathLike | None = None
 ) -> Verification:
-    """Run a fused ONNX file or an engine beside its source. Raises `CheckFailed` if they differ."""
+    """Run a result and its source on the same inputs, and compare their outputs.
+
+    Args:
+        source: The original model, in any form that `optimize` takes.
+        result: A fused model, an engine file or a `Result`, as in `load`.
+        runtime: "onnxruntime", "kernels" or "tensorrt". The default is as in `load`.
+        samples: Your own inputs, as an `.npz` or JSON Lines file, to try besides the generated ones.
+
+    Returns:
+        What `ran` ("graph", "kernels" or "engine"), the `trials`, and the largest `error`.
+
+    Raises:
+        CheckFailed: An output differs by more than the tolerance.
+    """
     with contextlib.closing(open_backend(result, runtime, exact=True)) as backend:
-        interface = backend.metadata.interface
-        pipeline = Pipeline(read_model(source), Options(longest=interface.longest or 0, samples=samples))
-        pipeline.fuse()
-        graph, packing = pipeline.graph, pipeline.graph.packing
-        if interface.packing and not packing:
-            with contextlib.suppress(Declined):
-                packing = None if obstacle(graph) else packing_of(graph)
-        signature = graph.signature
-        sample = signature.feed(signature.sizes(1, 1), "right")
-        names = sorted(tensor.name for tensor in interface.inputs)
-        wanted = sorted(packing.pack(sample) if packing else sample)
-        if names != wanted:
-            raise CheckFailed(f"verification failed: the inputs are {names}, not {wanted}")
-        longest = None if backend.is_slow else min(filter(None, (signature.longest, interface.longest)), default=None)
-        if backend.ran == "engine":
-            subject = engine_subject(EngineTrials(backend), backend.metadata, backend.profiles, packing)
-            subject = replace(subject, longest=longest)
-        else:
-            subject = Subject(backend.compute, backend.ran, backend.on, backend.metadata.precision, packing, longest)
-        return verify_result(pipeline, load_reference(pipeline), subject)
+        return verify_stored(read_source(source), backend, Settings(samples=samples))
+
+
+def explain(
+    model: Model, *, skip: Collection[str] = (), before: Sequence[UserPass] = (), after: Sequence[UserPass] = ()
+) -> Explanation:
+    """Find out what fuses in each layer, what does not, and why. Nothing is verified or written.
+
+    Args:
+        model: The source, in any form that `optimize` takes.
+        skip, before, after: As in `optimize`.
+
+    Returns:
+        The `layers` and the `report`. Print it to get the text of `trtfuse explain`.
+    """
+    settings = Settings.from_arguments(locals())
+    return explain_model(read_source(model), settings)

@@ -1,67 +1,63 @@
-"""`trtfuse bench`: the source against the result, on the best runtime present."""
+"""`trtfuse bench`: time the source and the result on the best runtime that is installed."""
 
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trtfuse.plugins.launch.gpu import gpu_arch
 
-from .api import optimize
 from .building.candidates import Candidates
 from .building.choosing import analyse, build_all, sessions_of
 from .building.race import Traffic, race
 from .engine.toolchain import toolchain_that_runs
-from .files import PathLike
-from .formats.profiles import DEFAULT_BATCH, ProfileSpec, Ranges, default_seq
+from .formats.profiles import DEFAULT_BATCH, ProfileSpec, default_seq
 from .onnx_model.light_model import LightModel
-from .options import Options, Progress
-from .result import light_model
+from .optimizing import optimize_model
+from .options import Settings
 from .runtime.session import Session, load
 
 
-def compare_speed(
-    source: LightModel,
-    precision: str | None,
-    varlen: str,
-    batch: Ranges,
-    seq: Ranges,
-    samples: PathLike | None,
-    runs: int,
-    progress: Progress,
-) -> dict[str, Any]:
-    sizes = ProfileSpec(batch, seq, None, varlen)
-    pipeline = analyse(source, Options(longest=sizes.longest))
-    sizes.check(signature := pipeline.graph.signature)
-    count = next(iter(sizes.ranges["batch"]), DEFAULT_BATCH).usual
-    lengths = next(iter(sizes.ranges["seq"]), default_seq(signature.longest))
-    traffic = Traffic.from_samples(signature, samples, count) if samples else Traffic.drawn(signature, count, lengths)
+def compare_speed(model: LightModel, settings: Settings, runs: int) -> dict[str, Any]:
+    """The report of `bench`, as `docs/formats.md` describes it."""
+    fused = analyse(model, replace(settings, samples=None))
+    signature, ranges = fused.source.signature, ProfileSpec(settings).ranges
+    count = next(iter(ranges["batch"]), DEFAULT_BATCH).usual
+    if settings.samples:
+        traffic = Traffic.from_samples(signature, settings.samples, count)
+    else:
+        traffic = Traffic.drawn(signature, count, next(iter(ranges["seq"]), default_seq(signature.longest)))
+    settings = replace(settings, samples=None)  # they choose the batches to time, and are not for verification
 
     with tempfile.TemporaryDirectory(prefix="trtfuse-") as folder:
         if toolchain := toolchain_that_runs():
-            options = Options(precision or "fp16", varlen, longest=sizes.longest)
-            engines, notes = build_all(Candidates(source, options, sizes, toolchain, Path(folder), progress), signature)
+            settings = replace(settings, precision=settings.precision or "fp16")
+            candidates = Candidates(source=model, settings=settings, toolchain=toolchain, folder=Path(folder))
+            engines, notes = build_all(candidates, signature)
             contenders = sessions_of(engines)
         else:
-            contenders, notes = _graphs(source, precision, varlen, seq), []
-        found = race(contenders, traffic, runs, progress)
+            contenders, notes = _graphs(model, settings), []
+        found = race(contenders, traffic, runs, settings.progress)
     found["notes"] += notes
-    if varlen == "off" and pipeline.varlen_applies:
+    if settings.varlen == "off" and fused.varlen_applies:
         found["notes"].append("This model masks its padding, so --varlen packed can skip that work.")
     if not gpu_arch():
         found["notes"].append("No GPU was found, so these are CPU times, and say nothing of TensorRT or the kernels.")
     return found
 
 
-def _graphs(source: LightModel, precision: str | None, varlen: str, seq: Ranges) -> dict[str, Callable[[], Session]]:
-    """The contenders where no engine runs."""
+def _graphs(model: LightModel, settings: Settings) -> dict[str, Callable[[], Session]]:
+    """The contenders on a machine where no engine can run."""
+    precision = settings.precision or ("fp16" if gpu_arch() else None)
 
-    def graph(target: str, runtime: str) -> Session:
-        chosen = precision or ("fp16" if gpu_arch() else None)
-        return load(light_model(optimize(source, chosen, varlen, target, seq=seq)), runtime)
+    def optimized(target: str, runtime: str) -> Session:
+        return load(optimize_model(model, replace(settings, precision=precision, target=target)).result, runtime)
 
     graphs = {
-        "source": lambda: load(source),
-        "result": lambda: graph("native" if gpu_arch() else "plugin", "onnxruntime"),
+        "source": lambda: load(model),
+        "result": lambda: optimized("native" if gpu_arch() else "plugin", "onnxruntime"),
     }
-    return graphs | ({"kernels": lambda: graph("plugin", "kernels")} if gpu_arch() else {})
+    if gpu_arch():
+        graphs["kernels"] = lambda: optimized("plugin", "kernels")
+    return graphs

@@ -1,21 +1,28 @@
-"""`check`: hold a model's fused node counts to a counts file."""
+"""`check`: compare a model's fused node counts with a counts file."""
 
 import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
 
 from trtfuse.passes.ir.declined import Missed
 from trtfuse.plugins.ops.catalog import FAMILIES
 
-from .api import optimize
 from .errors import CheckFailed, Error
 from .files import PathLike, json_bytes, require_writable, write_bytes
 from .formats.report import Report
-from .onnx_model.read import Model, read_model
-from .options import UserPass
+from .onnx_model.read import Model
+from .optimizing import optimize_model
+from .options import Settings, UserPass
+from .result import read_source
 from .text_files import parse_json, read_text
+
+_Count = Annotated[float, msgspec.Meta(ge=0, multiple_of=1)]  # a float, since some tools write 12 as 12.0
 
 
 @dataclass(frozen=True)
@@ -25,12 +32,19 @@ class Comparison:
     updated: bool = False
 
     @property
+    def families(self) -> list[str]:
+        return list(self.report.counts | self.expected)
+
+    def found(self, family: str) -> int:
+        return self.report.counts.get(family, 0)
+
+    @property
     def drops(self) -> list[str]:
-        return [family for family, count in self.expected.items() if self.report.counts[family] < count]
+        return [family for family, count in self.expected.items() if self.found(family) < count]
 
     @property
     def rises(self) -> list[str]:
-        return [family for family, count in self.expected.items() if self.report.counts[family] > count]
+        return [family for family, count in self.expected.items() if self.found(family) > count]
 
     @property
     def failed(self) -> bool:
@@ -38,12 +52,12 @@ class Comparison:
 
     @property
     def missed(self) -> list[Missed]:
-        """Those of the families that dropped come first."""
+        """The misses, starting with those of the families whose count fell."""
         return sorted(self.report.missed, key=lambda miss: miss.family not in self.drops)
 
     def change(self, family: str) -> str:
         verb = "fell" if family in self.drops else "rose"
-        return f"{family} {verb} from {self.expected[family]} to {self.report.counts[family]}"
+        return f"{family} {verb} from {self.expected[family]} to {self.found(family)}"
 
 
 def check(
@@ -55,21 +69,29 @@ def check(
     before: Sequence[UserPass] = (),
     after: Sequence[UserPass] = (),
 ) -> Report:
-    """Raises `CheckFailed` if fewer nodes fuse than `expect`, a counts file or a mapping. `update` rewrites it."""
-    comparison = compare(model, expect, update, verify, before, after)
+    """Fail if fewer nodes fuse than expected. This needs no GPU.
+
+    Args:
+        model: The source, in any form that `optimize` takes.
+        expect: A counts file, or a mapping such as `{"FusedAttention": 12}`. A family left out is not checked.
+        update: Write the counts that were found into the counts file, and do not fail on them.
+        verify, before, after: As in `optimize`.
+
+    Returns:
+        The report, with the counts that were found.
+
+    Raises:
+        CheckFailed: A count fell, or the result differs from the source.
+    """
+    comparison = compare_counts(model, expect, Settings.from_arguments(locals()), update=update)
     if comparison.failed:
         lines = [*map(comparison.change, comparison.drops), *map(str, comparison.missed)]
         raise CheckFailed("\n".join(lines))
     return comparison.report
 
 
-def compare(
-    model: Model,
-    expect: PathLike | Mapping[str, int],
-    update: bool,
-    verify: bool,
-    before: Sequence[UserPass] = (),
-    after: Sequence[UserPass] = (),
+def compare_counts(
+    model: Model, expect: PathLike | Mapping[str, int], settings: Settings, *, update: bool
 ) -> Comparison:
     if isinstance(expect, Mapping):
         if update:
@@ -79,10 +101,10 @@ def compare(
         expected = {}
     else:
         expected = read_counts(expect, may_be_empty=update)
-    source = read_model(model)
+    source = read_source(model)
     if update and not isinstance(expect, Mapping):
         require_writable(expect, *source.paths)
-    report = optimize(source, verify=verify, before=before, after=after).report
+    report = optimize_model(source, settings).result.report
     if update and not isinstance(expect, Mapping) and expected != report.counts:
         write_bytes(expect, json_bytes(report.counts))
     return Comparison(expected, report, update)
@@ -98,10 +120,13 @@ def read_counts(path: PathLike, may_be_empty: bool = False) -> dict[str, int]:
 def _valid(counts: object, where: str) -> dict[str, int]:
     if not isinstance(counts, dict) or not counts:
         raise Error(f'{where} must be a JSON object from family to count, such as {{"FusedAttention": 12}}')
+    valid = {}
     for family, count in counts.items():
         if family not in FAMILIES:
             raise Error(f"{where} names the unknown family {family!r}; the families are {', '.join(FAMILIES)}")
-        if not (type(count) is int or (isinstance(count, float) and count.is_integer())) or count < 0:
+        try:
+            valid[family] = int(msgspec.convert(count.item() if isinstance(count, np.generic) else count, _Count))
+        except (msgspec.ValidationError, OverflowError):
             shown = json.dumps(count, default=repr)
-            raise Error(f"{where} gives {family} the count {shown}; it must be a whole number, 0 or more")
-    return {family: int(count) for family, count in counts.items()}
+            raise Error(f"{where} gives {family} the count {shown}; it must be a whole number, 0 or more") from None
+    return valid

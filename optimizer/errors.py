@@ -1,4 +1,4 @@
-"""The failures that users are meant to see. They live in the lowest layer so that every layer can raise them."""
+"""The errors that users are meant to see. They are in the lowest layer, so that every layer can raise them."""
 
 
 class Error(Exception):
@@ -24,6 +24,6 @@ class BuildFailed(Error):
 
 
 def one_line(error: object, limit: int = 400) -> str:
-    """Another library's message, made fit to quote inside ours."""
+    """Another library's message, shortened to one line so that it can be quoted in ours."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else text[: limit - 3] + "..."

@@ -15,7 +15,7 @@ PathLike = str | os.PathLike[str]
 
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """Yields a temporary file beside `path`, which takes its place if the block ends well."""
+    """Yield a temporary file beside `path`. It replaces `path` if the block raises nothing."""
     target = Path(os.path.realpath(path))
     temporary = target.parent / f".trtfuse-{secrets.token_hex(6)}.tmp"
     try:
@@ -40,7 +40,7 @@ def json_bytes(value: Any) -> bytes:
 
 
 def require_writable(path: PathLike, *inputs: object) -> None:
-    """Refuse an output that cannot be written, or that is one of `inputs`, before any work is spent on it."""
+    """Refuse an output that cannot be written or is one of `inputs`, before any work is done for it."""
     target = Path(os.path.realpath(path))
     if target.is_dir():
         raise Error(f"cannot write {path}: it is a folder; give a file name")

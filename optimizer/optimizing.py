@@ -1,63 +1,87 @@
-"""Take a source through the passes and verification, to a `Result`."""
+"""Compile a model, and verify the compiled graph against it on the CPU."""
 
 import contextlib
-from dataclasses import replace
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+from trtfuse.passes.ir.signature import Padding
 from trtfuse.plugins.ops.base import DOMAIN
 
-from .compiler.pipeline import Pipeline
+from .compiler.pipeline import compile_model
+from .compiler.stages import Compiled, Source
 from .errors import CheckFailed
-from .formats.profiles import ProfileSpec
+from .formats.metadata import Metadata
 from .formats.report import Verification
 from .onnx_model.cpu_runner import GraphRunner, RunFailed
-from .options import Progress
+from .onnx_model.light_model import LightModel
+from .options import Settings
 from .result import Result
 from .verification.compare import Subject, load_reference, verify_result
 from .verification.quantizer_cuts import CutRunner, quantizer_inputs
 
-
-def run_pipeline(
-    pipeline: Pipeline, sizes: ProfileSpec, verify: bool, progress: Progress, to_serve: bool = False
-) -> Result:
-    progress("Fusing", 0, 0)
-    pipeline.fuse()
-    sizes.check(pipeline.graph.signature)
-    if to_serve:
-        pipeline.find_free_axes()
-    model = pipeline.finish()
-    if _asks_nothing_new(pipeline):
-        model = pipeline.source
-    report = pipeline.report(model)
-    if verify:
-        progress("Verifying", 0, 0)
-        reference = load_reference(pipeline)
-        try:
-            runner = GraphRunner(model)
-        except RunFailed as error:
-            raise CheckFailed(f"verification failed: the result does not load: {error}") from None
-        subject = Subject(runner.run, "graph", runner.name, report.precision, pipeline.graph.packing, report.longest)
-        report.verification = _verify_graph(pipeline, reference, subject)
-    return Result(model, report)
+logger = logging.getLogger(__name__)
 
 
-def _verify_graph(pipeline: Pipeline, reference: GraphRunner, subject: Subject) -> Verification:
+@dataclass(frozen=True)
+class Optimized:
+    """A `Result`, with what is needed to build, verify and serve it. The graph and its weights are not kept."""
+
+    result: Result
+    metadata: Metadata
+    source: Source
+    suits_packed_attention: bool
+
+
+def optimize_model(
+    model: LightModel, settings: Settings, *, to_serve: bool = False, paddings: Sequence[Padding] = ()
+) -> Optimized:
+    """The keyword arguments are those of `compile_model`. Raises `CheckFailed` if the graph differs from the source."""
+    settings.progress("Fusing", 0, 0)
+    compiled = compile_model(model, settings, to_serve=to_serve, paddings=paddings)
+    result, report = compiled.model, compiled.report
+    if _asks_nothing_new(compiled, settings):
+        logger.info("the model is already optimized with these settings, so it stays as it is")
+        result, report.nodes_after = model, report.nodes_before
+    if settings.verify:
+        settings.progress("Verifying", 0, 0)
+        report.verification = _verify_graph(compiled, result)
+    return Optimized(Result(result, report), compiled.metadata, compiled.source, compiled.suits_packed_attention)
+
+
+def _verify_graph(compiled: Compiled, result: LightModel) -> Verification:
+    source, graph, report = compiled.source, compiled.graph, compiled.report
+    reference = load_reference(source)
     try:
-        return verify_result(pipeline, reference, replace(subject, is_the_graph=True))
+        runner = GraphRunner(result)
+    except RunFailed as error:
+        raise CheckFailed(f"verification failed: the result does not load: {error}") from None
+    subject = Subject(
+        run=runner.run,
+        ran="graph",
+        on=runner.name,
+        precision=report.precision,
+        packing=graph.packing,
+        longest=report.longest,
+    )
+    try:
+        return verify_result(source, reference, replace(subject, graph=graph))
     except CheckFailed:
-        if subject.precision == "fp32" and not subject.packing and quantizer_inputs(pipeline):
-            with contextlib.suppress(CheckFailed, RunFailed):  # the first failure tells more
-                pieces = CutRunner(pipeline)
-                return verify_result(pipeline, reference, replace(subject, run=pieces.run, on=pieces.name))
+        if subject.precision == "fp32" and not subject.packing and quantizer_inputs(graph, source.model):
+            with contextlib.suppress(CheckFailed, RunFailed):  # the first failure is the more useful one
+                pieces = CutRunner(graph, source.model)
+                return verify_result(source, reference, replace(subject, run=pieces.run, on=pieces.name))
         raise
 
 
-def _asks_nothing_new(pipeline: Pipeline) -> bool:
-    """Whether the source is our own output, made as it is asked for now."""
-    earlier, now, options = pipeline.earlier, pipeline.metadata, pipeline.options
-    if earlier is None or options.keep_fp32 or options.samples or options.before or options.after:
+def _asks_nothing_new(compiled: Compiled, settings: Settings) -> bool:
+    """Whether the source is trtfuse's own output, and was made with the same settings."""
+    earlier, now = compiled.source.earlier, compiled.metadata
+    if earlier is None or settings.keep_fp32 or settings.samples or settings.before or settings.after:
         return False
-    nodes = pipeline.source.proto.graph.node
+    if (earlier.precision, earlier.varlen, earlier.target) != (now.precision, now.varlen, now.target):
+        return False
+    nodes = compiled.source.model.proto.graph.node
     is_jit = any(attribute.name == "aot" and not attribute.i for node in nodes for attribute in node.attribute)
     fused = sum(node.domain == DOMAIN for node in nodes)
-    same = (earlier.precision, earlier.varlen, earlier.target) == (now.precision, now.varlen, now.target)
-    return same and is_jit == options.jit and (now.target == "native" or fused >= sum(pipeline.counts.values()))
+    return is_jit == settings.jit and (now.target == "native" or fused >= sum(compiled.report.counts.values()))

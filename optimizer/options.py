@@ -1,7 +1,8 @@
-"""What a user may ask for, checked once."""
+"""`Settings`: everything that a user can ask for, in one object that the CLI and the API pass down."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
 from .errors import Error
@@ -12,47 +13,87 @@ Varlen = Literal["off", "inside", "packed"]
 Target = Literal["plugin", "native"]
 BuildTarget = Literal["plugin", "native", "fastest"]
 Runtime = Literal["onnxruntime", "kernels", "tensorrt"]
-UserPass = Callable[[Any], object]  # of a gs.Graph
+ServerBackend = Literal["tensorrt", "python"]
+
+Ranges = str | Sequence[int] | Sequence[str | Sequence[int]] | None  # "1:8:32", (1, 8, 32), or a list of either
+TrtexecShapes = str | Mapping[str, Sequence[int]] | None  # "input_ids:1x8,attention_mask:1x8", or a dict of shapes
+UserPass = Callable[[Any], object]  # edits a gs.Graph in place
+Progress = Callable[[str, int, int], None]  # gets a label, the steps done, and the total (0 if unknown)
 
 
-def require_choice(name: str, value: object, choices: object) -> None:
-    if value not in get_args(choices):
-        raise Error(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}")
+def silent(what: str, done: int, total: int) -> None:
+    """A `Progress` callback that shows nothing."""
 
 
-def _several(given: Any) -> tuple[Any, ...]:
-    """One name, pattern or pass stands for a list of it."""
-    return (given,) if isinstance(given, str) or callable(given) else tuple(given or ())
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Each field is the argument of that name in `trtfuse.optimize`, `build` or `deploy`, where it is documented."""
 
-
-@dataclass(frozen=True)
-class Options:
+    # The graph
     precision: str | None = None  # None keeps the source's
     varlen: str = "off"
-    target: str = "plugin"
-    longest: int = 0  # the longest sequence that the user wants to run, if they said
+    pack_if_possible: bool = False  # try varlen "packed" first. It is what `deploy` does when it is given no varlen.
+    target: str | None = None  # None is "plugin" for a graph, and the first that works for an engine
     jit: bool = False
-    samples: PathLike | None = None
     keep_fp32: Collection[str] = ()
     skip: Collection[str] = ()
     before: Sequence[UserPass] = ()
     after: Sequence[UserPass] = ()
+
+    # The optimization profiles, which `ProfileSpec` parses
+    batch: Ranges = None
+    seq: Ranges = None
+    tokens: Ranges = None
+    min_shapes: TrtexecShapes = None
+    opt_shapes: TrtexecShapes = None
+    max_shapes: TrtexecShapes = None
+
+    # The builder
+    gpus: Sequence[str | int] = ()
+    workspace: int | None = None  # in bytes; a size such as "2G" is converted
+    timing_cache: PathLike | None = None
+
+    # The run
+    verify: bool = True
+    samples: PathLike | None = None
     dump: PathLike | None = None
-    packed_attention: bool = False  # lower to TensorRT's own op for it, where that suits
+    progress: Progress = silent
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any], **overrides: Any) -> "Settings":
+        """Take the settings among a function's arguments, which it passes as `locals()`, and ignore the others."""
+        names = {field.name for field in fields(cls)}
+        return cls(**{name: value for name, value in arguments.items() if name in names} | overrides)
 
     def __post_init__(self) -> None:
-        for name in ("keep_fp32", "skip", "before", "after"):
-            object.__setattr__(self, name, _several(getattr(self, name)))
+        for name in ("keep_fp32", "skip", "before", "after", "gpus"):
+            object.__setattr__(self, name, _as_tuple(getattr(self, name)))
+        object.__setattr__(self, "workspace", _parse_workspace(self.workspace))
         if self.precision is not None:
             require_choice("precision", self.precision, Precision)
         require_choice("varlen", self.varlen, Varlen)
-        require_choice("target", self.target, Target)
-        if self.jit and self.target != "plugin":
+        if self.target is not None:
+            require_choice("target", self.target, BuildTarget)
+        if self.jit and self.target == "native":
             raise Error("jit chooses the form of the plugins, so it needs the plugin target")
 
 
-Progress = Callable[[str, int, int], None]  # what is being done, steps done, steps in all (0 if unknown)
+def require_choice(name: str, value: object, choices: object) -> None:
+    """Raise unless `value` is one of the `Literal` type `choices`."""
+    if value not in get_args(choices):
+        raise Error(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}")
 
 
-def silent(what: str, done: int, total: int) -> None:
-    """The Progress that shows nothing."""
+def _as_tuple(given: Any) -> tuple[Any, ...]:
+    """Accept a single name, number or function where a list of them is expected."""
+    return (given,) if isinstance(given, str | int) or callable(given) else tuple(given or ())
+
+
+def _parse_workspace(size: str | int | None) -> int | None:
+    if size is None:
+        return None
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMG])i?)?B?", str(size), re.IGNORECASE)
+    count = int(float(match[1]) * 1024 ** " KMG".index((match[2] or " ").upper())) if match else 0
+    if not 0 < count < 2**63:
+        raise Error(f"workspace must be a size such as 512M or 2G, not {size!r}")
+    return count

@@ -1,22 +1,29 @@
-"""Take a model through the passes and verification, to a `Result`."""
+"""`Result`: an optimized model and its report."""
 
 import functools
+from pathlib import Path
 
 import onnx
 
 from .files import PathLike, require_writable
 from .formats.report import Report
 from .onnx_model.light_model import LightModel, lighten
+from .onnx_model.read import Model, read_model
 
 
 class Result:
-    """An optimized model and the report on it.
+    """What `optimize`, `build` and `deploy` return. Every function that takes a model also takes a `Result`.
 
-    After `build`, the model is the engine's graph, with its attention in the form that ONNX Runtime runs too.
+    Attributes:
+        model: The optimized `onnx.ModelProto`. After `build` it is the engine's graph, with its attention in the form
+            that ONNX Runtime can run too.
+        report: What was fused, missed and verified.
+        engine_path: The engine that was written, or None.
     """
 
     def __init__(self, light: LightModel, report: Report) -> None:
         self._light, self.report = light, report
+        self.engine_path: Path | None = None
 
     @functools.cached_property
     def model(self) -> onnx.ModelProto:
@@ -24,11 +31,25 @@ class Result:
         return self._light.whole()
 
     def save(self, path: PathLike) -> None:
-        """Write the ONNX file, whole or not at all. Weights over 2 GB go to `<path>.data`."""
+        """Write the ONNX file, whole or not at all.
+
+        Args:
+            path: The file to write. If the weights are over 2 GB, they go to `<path>.data`.
+        """
         require_writable(path, *self._light.paths)
         light_model(self).save(path)
 
 
 def light_model(result: Result) -> LightModel:
-    """With any changes that were made to `result.model`."""
-    return lighten(result.model) if "model" in vars(result) else result._light
+    """The result's model, including any edits that the user made to `result.model`."""
+    if "model" in vars(result):
+        return lighten(result.model)
+    result._light.require_unchanged()
+    return result._light
+
+
+def read_source(model: Model) -> LightModel:
+    """Like `read_model`, but it also takes a `Result`."""
+    if isinstance(model, Result):
+        model = model.model if "model" in vars(model) else light_model(model)  # an edited model is validated again
+    return read_model(model)

@@ -29,7 +29,7 @@ def parse_json(text: str, where: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=unique)
     except json.JSONDecodeError as error:
-        line = f"line {error.lineno}, " * ("\n" in text)
+        line = f"line {error.lineno}, " if "\n" in text else ""
         raise Error(f"{where} is not valid JSON: {error.msg} at {line}column {error.colno}") from None
     except (RecursionError, ValueError):
-        raise Error(f"{where} is not valid JSON: it nests too deeply or holds an endless number") from None
+        raise Error(f"{where} is not valid JSON: it nests too deeply or holds a number that is too long") from None

@@ -1,4 +1,4 @@
-"""Time several functions in turn, so that a drifting clock or a noisy neighbour hits them all alike."""
+"""Time several functions in turn, so that changes in clock speed or machine load affect them all alike."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -7,13 +7,13 @@ import numpy as np
 
 
 def interleaved(contenders: Mapping[str, Callable[[int], object]], runs: int, warm_up: int) -> dict[str, np.ndarray]:
-    """Seconds for each run. A contender is given the run's number, and returns when its work is done."""
+    """The seconds of each run. A contender gets the run's number, and returns when its work is done."""
     for number in range(warm_up):
         for run in contenders.values():
             run(number)
     names, seconds = list(contenders), {name: np.zeros(runs) for name in contenders}
     for number in range(runs):
-        for name in np.roll(names, number):  # none always follows the same other
+        for name in np.roll(names, number):  # vary the order
             start = time.perf_counter()
             contenders[name](number)
             seconds[name][number] = time.perf_counter() - start

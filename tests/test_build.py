@@ -15,10 +15,10 @@ import trtfuse
 from tests import encoders
 from tests.compare import graph, ops
 from tests.encoders import encoder
-from trtfuse.compiler.pipeline import Pipeline
+from trtfuse.compiler.pipeline import compile_model
 from trtfuse.engine import builder, builder_process
 from trtfuse.onnx_model.read import read_model
-from trtfuse.options import Options
+from trtfuse.options import Settings
 
 trt = pytest.importorskip("tensorrt_rtx")
 ONE_GPU = "--gpu", "sm_89"  # which also chooses TensorRT-RTX where there is full TensorRT
@@ -89,11 +89,11 @@ def test_fp32_is_not_tf32(tmp_path):
 
 def test_nvidias_parser_reads_packed_attention():
     """TensorRT-RTX has no kernel for it, so this is as far as it goes without full TensorRT."""
-    pipeline = Pipeline(read_model(encoder(band="causal")), Options("fp16", "packed", "native", packed_attention=True))
-    pipeline.fuse()
+    settings = Settings(precision="fp16", varlen="packed", target="native")
+    compiled = compile_model(read_model(encoder(band="causal")), settings, packed_attention=True)
     logger = trt.Logger(trt.Logger.ERROR)
     network = trt.Builder(logger).create_network(0)
-    assert trt.OnnxParser(network, logger).parse(pipeline.finish().whole().SerializeToString())
+    assert trt.OnnxParser(network, logger).parse(compiled.model.whole().SerializeToString())
     assert [layer.type.name for layer in network].count("ATTENTION_OUTPUT") == 1
 
 

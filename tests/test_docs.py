@@ -6,7 +6,7 @@ import pytest
 
 import trtfuse
 from tests.compare import assert_same_on_noise, graph
-from trtfuse.compiler.pipeline import PASS_NAMES
+from trtfuse.compiler.pass_list import PASS_NAMES
 
 ROOT = Path(__file__).parent.parent
 GUARDED = """(float[b, s, 16] x, float[b, s, 16] r) => (float[b, s, 16] y) {

@@ -1,27 +1,32 @@
 """Choose among a source's candidate engines: the first that works, or the fastest."""
 
 import functools
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from trtfuse.passes.ir.signature import Signature
 
-from ..compiler.pipeline import Pipeline
+from ..compiler.pipeline import fuse
+from ..compiler.stages import Fused
 from ..errors import Error
 from ..formats.distributions import FULL
-from ..formats.profiles import DEFAULT_BATCH, ProfileSpec, Range, axis_ranges
+from ..formats.metadata import read_metadata
+from ..formats.profiles import DEFAULT_BATCH, Range, axis_ranges
 from ..onnx_model.light_model import LightModel
-from ..options import Options
+from ..options import Settings
 from ..runtime.backends.trt import Engine
 from ..runtime.session import Session
 from .candidates import FAILURES, PLAIN, PLUGIN, Built, Candidates
 from .race import Traffic, left_out, race
 
+logger = logging.getLogger(__name__)
+
 _RUNS_A_BATCH = 15
 
 
 def first_that_works(candidates: Candidates, target: str | None) -> Built:
-    """A `target` that the user named is the only one tried. The report's notes say what was passed over, and why."""
+    """Try the candidates in order, or only those of `target`. The report notes each that failed."""
     no_plugins, notes = candidates.toolchain.why_no_plugins(), []
     if target is None and no_plugins and candidates.toolchain.distribution == FULL:
         notes.append(f"the target is native, since {no_plugins}")
@@ -31,6 +36,7 @@ def first_that_works(candidates: Candidates, target: str | None) -> Built:
         try:
             built = make()
         except FAILURES as error:
+            logger.info("the %s failed: %s", name, error)
             failures[name] = error
             continue
         if built:
@@ -41,20 +47,20 @@ def first_that_works(candidates: Candidates, target: str | None) -> Built:
 
 
 def fastest(candidates: Candidates, with_plugins: bool) -> Built:
-    """The report's `race` has every candidate's times."""
-    options = candidates.options
-    signature = analyse(candidates.source, options).graph.signature
+    """Build, verify and time every candidate, and return the fastest. The report's `race` has all the times."""
+    settings = candidates.settings
+    signature = analyse(candidates.source, settings).source.signature
     engines, notes = build_all(candidates, signature, with_plugins)
     profiles = _axis_ranges(engines[-1])
-    if options.samples is None:
+    if settings.samples is None:
         traffic = Traffic.at_usual_shapes(signature, profiles)
     else:
-        traffic = Traffic.from_samples(signature, options.samples, profiles[0].get("batch", DEFAULT_BATCH).usual)
-    found = race(sessions_of(engines), traffic, _RUNS_A_BATCH * len(traffic.feeds), candidates.progress)
+        traffic = Traffic.from_samples(signature, settings.samples, profiles[0].get("batch", DEFAULT_BATCH).usual)
+    found = race(sessions_of(engines), traffic, _RUNS_A_BATCH * len(traffic.feeds), settings.progress)
     found["notes"][:0] = notes
 
     ranking = [row["name"] for row in sorted(found["results"], key=lambda row: row["speedup"], reverse=True)]
-    if options.varlen == "packed" and PLAIN in ranking:
+    if _is_packed(engines[-1]) and PLAIN in ranking:
         if ranking[0] == PLAIN:
             found["notes"].append(f"The {PLAIN} is the fastest, but takes padded inputs; --varlen off lets it win.")
         ranking.remove(PLAIN)
@@ -65,17 +71,16 @@ def fastest(candidates: Candidates, with_plugins: bool) -> Built:
     return winner
 
 
-def analyse(source: LightModel, options: Options) -> Pipeline:
-    """Far enough to know the source's inputs, and how they mark padding."""
-    pipeline = Pipeline(source, replace(options, skip=(), dump=None))
-    if pipeline.source_varlen != "off":
+def analyse(source: LightModel, settings: Settings) -> Fused:
+    """Fuse the source, to learn its inputs and how they mark padding."""
+    earlier = read_metadata(source.proto)
+    if earlier and earlier.varlen != "off":
         raise Error("this model has had its padding removed already; give its source")
-    pipeline.fuse()
-    return pipeline
+    return fuse(source, replace(settings, skip=(), dump=None))
 
 
 def build_all(candidates: Candidates, signature: Signature, with_plugins: bool = True) -> tuple[list[Built], list[str]]:
-    """Those that build and verify, with the plain engine first, and a note on each of the others."""
+    """The engines that build and verify, with the plain engine first, and a note on each that does not."""
     no_plugins = candidates.toolchain.why_no_plugins()
     notes = [left_out(PLUGIN, no_plugins)] if with_plugins and no_plugins else []
     engines: list[Built] = []
@@ -86,14 +91,15 @@ def build_all(candidates: Candidates, signature: Signature, with_plugins: bool =
                 engines.insert(0, built)
         except FAILURES as error:
             failures[name] = error
-    sizes = candidates.sizes
-    if candidates.options.varlen == "packed":
-        if not engines:  # the plain engine has other inputs, so it cannot take their place
-            raise _all_failed(failures)
+    settings = candidates.settings
+    if settings.varlen == "packed" and not engines:  # the plain engine has other inputs, so it cannot stand in
+        raise _all_failed(failures)
+    if engines and _is_packed(engines[0]):  # give the plain engine the same batch sizes and lengths
         profiles = _axis_ranges(engines[0])
-        sizes = ProfileSpec([axes["batch"] for axes in profiles], [axes["seq"] for axes in profiles], None, "off")
+        settings = replace(settings, tokens=None, min_shapes=None, opt_shapes=None, max_shapes=None)
+        settings = replace(settings, batch=[axes["batch"] for axes in profiles], seq=[axes["seq"] for axes in profiles])
     try:
-        engines.insert(0, candidates.plain(sizes, signature.paddings))
+        engines.insert(0, candidates.plain(settings, signature.paddings))
     except Error as error:
         if not engines:
             raise _all_failed(failures) from None
@@ -106,6 +112,10 @@ def sessions_of(engines: list[Built]) -> dict[str, Callable[[], Session]]:
         return Session(Engine(built.path, for_timing=True))
 
     return {built.name: functools.partial(open_session, built) for built in engines}
+
+
+def _is_packed(built: Built) -> bool:
+    return built.metadata.model.varlen == "packed"
 
 
 def _axis_ranges(built: Built) -> list[dict[str, Range]]:

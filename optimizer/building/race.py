@@ -1,4 +1,4 @@
-"""Time sessions beside each other on the same batches. `bench` and `build --target fastest` share this."""
+"""Time several sessions on the same batches. `bench` and `build --target fastest` share this."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ _MOST_SAMPLE_BATCHES = 32
 
 @dataclass(frozen=True)
 class Traffic:
-    """Batches as a tokenizer gives them, so that packing is part of the time."""
+    """The batches to time. They are padded, as a tokenizer returns them, so that packing counts toward the time."""
 
     signature: Signature
     feeds: list[Feed]
@@ -62,7 +62,7 @@ class Traffic:
         return cls(signature, feeds)
 
     def tokens(self) -> np.ndarray:
-        """[batches, 2]: the real ones, and all. A model without a sequence has one a sample."""
+        """[batches, 2]: the real tokens and all positions. A model with no sequence axis has one a sample."""
         counts: list[tuple[int, int]] = []
         spec = self.signature.inputs[0]
         for feed in self.feeds:

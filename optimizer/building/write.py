@@ -2,62 +2,41 @@
 
 import shutil
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
-from ..engine.toolchain import Toolchain
+from ..engine.toolchain import Toolchain, find_toolchain, parse_gpus
 from ..errors import Error, Unsupported
 from ..files import PathLike, replacing, require_writable, write_bytes
 from ..formats.distributions import FULL
 from ..formats.engine_metadata import metadata_path
-from ..formats.profiles import ProfileSpec
 from ..onnx_model.light_model import LightModel
-from ..options import BuildTarget, Options, Progress, require_choice
+from ..options import Settings
 from ..result import Result
 from .candidates import Candidates
 from .choosing import fastest, first_that_works
 
 
-@dataclass(frozen=True, kw_only=True)
-class BuildSettings:
-    toolchain: Toolchain
-    target: str | None  # None takes the best that works
-    verify: bool = True
-    workspace: int | None = None
-    timing_cache: PathLike | None = None
-    races_plugins: bool = True  # whether the plugin engine may be the fastest
-
-    def __post_init__(self) -> None:
-        if self.target is not None:
-            require_choice("target", self.target, BuildTarget)
-        if self.target == "plugin" and (reason := self.toolchain.why_no_plugins()):
-            raise Unsupported(f"{reason}; use the native target")
-        if self.target == "fastest" and (reason := self.toolchain.why_not_run()):
-            raise Unsupported(f"target fastest runs each engine to time it, and cannot here: {reason}")
+def require_buildable(toolchain: Toolchain, target: str | None) -> None:
+    """Raise if this machine cannot build the target that the user named."""
+    if target == "plugin" and (reason := toolchain.why_no_plugins()):
+        raise Unsupported(f"{reason}; use the native target")
+    if target == "fastest" and (reason := toolchain.why_not_run()):
+        raise Unsupported(f"target fastest runs each engine to time it, and cannot here: {reason}")
 
 
-def write_engine(
-    source: LightModel,
-    output: PathLike,
-    options: Options,
-    sizes: ProfileSpec,
-    settings: BuildSettings,
-    progress: Progress,
-) -> Result:
-    toolchain, timing_cache = settings.toolchain, settings.timing_cache
+def write_engine(source: LightModel, output: PathLike, settings: Settings, *, races_plugins: bool = True) -> Result:
+    """Write the engine and its metadata. Without `races_plugins`, target "fastest" leaves the plugin engine out."""
+    toolchain, timing_cache = find_toolchain(parse_gpus(settings.gpus)), settings.timing_cache
+    target = settings.target or ("plugin" if settings.jit else None)
+    require_buildable(toolchain, target)
     for path in (output, metadata_path(output)):
-        require_writable(path, *source.paths, timing_cache, options.samples)
-    timings = (
-        _read_timings(timing_cache, source) if toolchain.distribution == FULL else None
-    )  # TensorRT-RTX times nothing
+        require_writable(path, *source.paths, timing_cache, settings.samples)
+    timings = _read_timings(timing_cache, source) if toolchain.distribution == FULL else None  # RTX times nothing
     with tempfile.TemporaryDirectory(prefix="trtfuse-") as folder:
         candidates = Candidates(
-            source, options, sizes, toolchain, Path(folder), progress, settings.verify, settings.workspace, timings
+            source=source, settings=settings, toolchain=toolchain, folder=Path(folder), timings=timings
         )
-        if settings.target == "fastest":
-            built = fastest(candidates, settings.races_plugins)
-        else:
-            built = first_that_works(candidates, settings.target)
+        built = fastest(candidates, races_plugins) if target == "fastest" else first_that_works(candidates, target)
         with replacing(metadata_path(output)) as sidecar, replacing(output) as engine:
             shutil.move(built.path, engine)
             shutil.move(metadata_path(built.path), sidecar)
@@ -65,6 +44,7 @@ def write_engine(
         write_bytes(timing_cache, candidates.timings)
     if toolchain.note:
         built.result.report.notes.insert(0, toolchain.note)
+    built.result.engine_path = Path(output).absolute()
     return built.result
 
 

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 from ..errors import Error
 from .commands import app
-from .console import say
+from .console import say, stop_logging
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Always ends in SystemExit."""
+    """Run the command. It always ends by raising SystemExit."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # by default, ONNX Runtime reports each model to its makers
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -28,3 +28,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(Error.exit_status)
     finally:
         signal.signal(signal.SIGTERM, before)
+        stop_logging()

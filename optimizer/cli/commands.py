@@ -1,5 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` starts at once."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +10,7 @@ import typer
 import trtfuse
 
 from ..files import json_bytes, require_writable, write_bytes
+from ..options import Settings
 from . import flags
 from .console import progress_bar, say, say_rows
 
@@ -23,7 +26,10 @@ def _show_version(wanted: bool) -> None:
 
 
 @app.callback()
-def options(version: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True)] = False) -> None:
+def options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True)] = False,
+    verbose: flags.Verbose = False,
+) -> None:
     """Turn a transformer's ONNX file into a fused, padding-free, verified TensorRT engine.
 
     Exit status: 0 done, 1 a check or verification failed, 2 bad usage or input, 3 the build failed.
@@ -31,7 +37,7 @@ def options(version: Annotated[bool, typer.Option("--version", callback=_show_ve
 
 
 def _read(model: str, writes: list[str | None], reads: str | None = None) -> Any:
-    """The model, once it is clear that no output would overwrite an input or another output."""
+    """Read the model, and check that no output would overwrite an input or another output."""
     from ..onnx_model.read import read_model
 
     source, paths = read_model(model), [path for path in writes if path is not None]
@@ -40,8 +46,9 @@ def _read(model: str, writes: list[str | None], reads: str | None = None) -> Any
     return source
 
 
-def _pass_options(samples: str | None, keep_fp32: list[str] | None, no_verify: bool, **more: Any) -> dict[str, Any]:
-    return {"samples": samples, "keep_fp32": keep_fp32, "verify": not no_verify, **more}
+def _settings(arguments: Mapping[str, Any], **overrides: Any) -> Settings:
+    """The settings among a command's arguments, which it passes as `locals()`."""
+    return Settings.from_arguments(arguments, verify=not arguments.get("no_verify"), **overrides)
 
 
 def _finish(result: "trtfuse.Result", output: str, report: str | None) -> None:
@@ -65,7 +72,7 @@ def build(
     min_shapes: flags.MinShapes = None,
     opt_shapes: flags.OptShapes = None,
     max_shapes: flags.MaxShapes = None,
-    gpu: flags.Gpu = None,
+    gpus: flags.Gpus = None,
     workspace: flags.Workspace = None,
     timing_cache: flags.TimingCache = None,
     jit: flags.Jit = False,
@@ -75,17 +82,15 @@ def build(
     dump: flags.Dump = None,
     report: flags.Report = None,
     no_verify: flags.NoVerify = False,
+    verbose: flags.Verbose = False,
 ) -> None:
     """Optimize, verify, and build a TensorRT engine."""
+    from ..building.write import write_engine
+
+    settings = _settings(locals(), precision=precision or "fp16")
     source = _read(model, [output, f"{output}.json", report, timing_cache], samples)
-    sizes: dict[str, Any] = {"batch": batch, "seq": seq, "tokens": tokens}
-    sizes |= {"min_shapes": min_shapes, "opt_shapes": opt_shapes, "max_shapes": max_shapes}
-    builder: dict[str, Any] = {"gpus": gpu or (), "workspace": workspace, "timing_cache": timing_cache, "jit": jit}
-    passes = _pass_options(samples, keep_fp32, no_verify, skip=skip, dump=dump)
     with progress_bar() as progress:
-        result = trtfuse.build(
-            source, output, precision or "fp16", varlen, target, **sizes, **builder, **passes, progress=progress
-        )
+        result = write_engine(source, output, replace(settings, progress=progress))
     _finish(result, output, report)
     if timing_cache and result.report.engine and result.report.engine["tensorrt"]["flavour"] != "tensorrt":
         say("TensorRT-RTX times nothing while it builds, so the timing cache was not used.")
@@ -106,14 +111,15 @@ def optimize(
     dump: flags.Dump = None,
     report: flags.Report = None,
     no_verify: flags.NoVerify = False,
+    verbose: flags.Verbose = False,
 ) -> None:
     """Optimize and verify, and stop at the ONNX graph."""
+    from ..optimizing import optimize_model
+
+    settings = _settings(locals())
     source = _read(model, [output, report], samples)
-    passes = _pass_options(samples, keep_fp32, no_verify, skip=skip, dump=dump)
     with progress_bar() as progress:
-        result = trtfuse.optimize(
-            source, precision, varlen, target or "plugin", seq=seq, jit=jit, **passes, progress=progress
-        )
+        result = optimize_model(source, replace(settings, progress=progress)).result
         result.save(output)
     _finish(result, output, report)
 
@@ -125,13 +131,14 @@ def check(
     update: flags.Update = False,
     report: flags.Report = None,
     no_verify: flags.NoVerify = False,
+    verbose: flags.Verbose = False,
 ) -> None:
     """Fail if fewer nodes fuse than a counts file expects."""
-    from ..counts import compare
+    from ..counts import compare_counts
     from .github_actions import report_to_actions
     from .summary import say_comparison
 
-    comparison = compare(_read(model, [report], expect), expect, update, not no_verify)
+    comparison = compare_counts(_read(model, [report], expect), expect, Settings(verify=not no_verify), update=update)
     if report is not None:
         comparison.report.save(report)
     say_comparison(comparison, expect)
@@ -140,23 +147,23 @@ def check(
 
 
 @app.command()
-def explain(model: flags.Model, html: flags.Html = None, skip: flags.Skip = None, report: flags.Report = None) -> None:
+def explain(
+    model: flags.Model,
+    html: flags.Html = None,
+    skip: flags.Skip = None,
+    report: flags.Report = None,
+    verbose: flags.Verbose = False,
+) -> None:
     """Show what fused in each layer, what did not, and why."""
-    from ..compiler.explain import layers_of
-    from ..compiler.pipeline import Pipeline
-    from ..options import Options
     from .html_report import page
-    from .summary import say_layers
+    from .summary import say_explanation
 
-    pipeline = Pipeline(_read(model, [html, report]), Options(precision="fp32", skip=skip or ()))
-    pipeline.fuse()
-    layers = layers_of(pipeline)
-    found = pipeline.report(pipeline.finish())
+    explanation = trtfuse.explain(_read(model, [html, report]), skip=skip or ())
     if html is not None:
-        write_bytes(html, page(Path(model).name, layers, found).encode())
+        write_bytes(html, page(Path(model).name, explanation.layers, explanation.report).encode())
     if report is not None:
-        found.save(report)
-    say_layers(layers, found)
+        explanation.report.save(report)
+    say_explanation(explanation)
 
 
 @app.command()
@@ -165,15 +172,16 @@ def verify(
     result: Annotated[str, typer.Argument(help="A fused ONNX file or an engine.")],
     runtime: flags.Runtime = None,
     samples: flags.Samples = None,
+    verbose: flags.Verbose = False,
 ) -> None:
-    """Run a result beside its source, and compare them."""
+    """Run a result and its source on the same inputs, and compare their outputs."""
     from .summary import verification_rows
 
     found = trtfuse.verify(source, result, runtime, samples=samples)
-    others = " or ".join(
-        f"the {what}" for what in {"graph": ("kernels", "engine"), "kernels": ("engine",)}.get(found.ran, ())
-    )
-    say_rows(verification_rows(found) + [("Not run", others)] * bool(others))
+    rows = verification_rows(found)
+    if found.ran != "engine":
+        rows.append(("Not run", "the kernels or the engine" if found.ran == "graph" else "the engine"))
+    say_rows(rows)
 
 
 @app.command()
@@ -186,14 +194,16 @@ def bench(
     samples: flags.Samples = None,
     runs: flags.Runs = 50,
     report: flags.Report = None,
+    verbose: flags.Verbose = False,
 ) -> None:
     """Time the source and the result side by side, on the best runtime here."""
     from ..bench import compare_speed
     from .summary import say_race
 
+    settings = _settings(locals())
     source = _read(model, [report], samples)
     with progress_bar() as progress:
-        found = compare_speed(source, precision, varlen, batch, seq, samples, runs, progress)
+        found = compare_speed(source, replace(settings, progress=progress), runs)
     if report is not None:
         write_bytes(report, json_bytes(found))
     say_race(found)
@@ -208,22 +218,21 @@ def deploy(
     precision: flags.Precision = None,
     varlen: flags.AnyVarlen = None,
     target: flags.BuildTarget = None,
-    gpu: flags.Gpu = None,
+    gpus: flags.Gpus = None,
     batch: flags.Batch = None,
     seq: flags.Seq = None,
     samples: flags.Samples = None,
     keep_fp32: flags.KeepFp32 = None,
     report: flags.Report = None,
     no_verify: flags.NoVerify = False,
+    verbose: flags.Verbose = False,
 ) -> None:
     """Write a model repository for Triton Inference Server."""
     from ..serving.repository import default_name, write_repository
 
+    settings = _settings(locals(), varlen=varlen or "off", pack_if_possible=varlen is None)
     source, name = _read(model, [report], samples), name or default_name(model)
-    settings = _pass_options(samples, keep_fp32, no_verify)
     with progress_bar() as progress:
-        result, chosen = write_repository(
-            source, output, name, backend, precision, varlen, batch, seq, progress, target, gpu or (), **settings
-        )
+        result, chosen = write_repository(source, output, name, backend, replace(settings, progress=progress))
     _finish(result, str(Path(output) / name), report)
     say(f"Serve {name!r} on the {chosen} backend with: tritonserver --model-repository {output}")

@@ -1,6 +1,7 @@
-"""Write to the terminal. Names from a model stay text: they are never markup or control codes."""
+"""Write to the terminal. Names from a model are printed as plain text, never as markup or control codes."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator, Sequence
 
 from rich.console import Console
@@ -13,23 +14,46 @@ def printable(text: str) -> str:
 
 
 def say(text: str = "", style: str = "", stderr: bool = False) -> None:
-    # GitHub Actions takes a command from any line that holds its old marker.
+    # GitHub Actions runs any line that contains its legacy command marker.
     Console(stderr=stderr, soft_wrap=True).print(Text(printable(text).replace("##[", "## ["), style))
 
 
 def say_rows(rows: Sequence[Sequence[str]]) -> None:
-    """In columns."""
+    """Print rows in aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows)]
     for row in rows:
         say("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
 
 
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"{record.levelname.lower()}: {record.getMessage()}", "dim", stderr=True)
+
+
+_LOG, _HANDLER = logging.getLogger("trtfuse"), _StderrHandler()
+
+
+def log_to_stderr(verbose: bool) -> bool:
+    """The callback of `--verbose`."""
+    if verbose:
+        _LOG.addHandler(_HANDLER)
+        _LOG.setLevel(logging.DEBUG)
+    return verbose
+
+
+def stop_logging() -> None:
+    if _HANDLER in _LOG.handlers:
+        _LOG.removeHandler(_HANDLER)
+        _LOG.setLevel(logging.NOTSET)
+
+
 @contextlib.contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    """It appears at the first call, so that a download's own bar comes before it."""
+    """Yield a progress callback. The bar appears at the first call, after a download's own bar."""
     console = Console(stderr=True)
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
-    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    is_shown = console.is_terminal and _HANDLER not in _LOG.handlers  # the log would break up the bar
+    bar = Progress(*columns, console=console, transient=True, disable=not is_shown)
     task = bar.add_task("", total=None)
 
     def show(what: str, done: int, total: int) -> None:
@@ -39,5 +63,5 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
     try:
         yield show
     finally:
-        if console.is_terminal:
+        if is_shown:
             bar.stop()

@@ -1,10 +1,11 @@
 """The command line's arguments and options, each declared once."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
 from .. import options
+from .console import log_to_stderr
 
 
 def _option(*names: str, help: str, metavar: str | None = None) -> Any:
@@ -25,9 +26,7 @@ BuildTarget = Annotated[
     _option(help="Our kernels as plugins, standard ops only, or whichever is fastest on this GPU."),
 ]
 Runtime = Annotated[options.Runtime | None, _option(help="Default: tensorrt for an engine, else onnxruntime.")]
-Backend = Annotated[
-    Literal["tensorrt", "python"] | None, _option(help="Default: tensorrt with full TensorRT and a GPU.")
-]
+Backend = Annotated[options.ServerBackend | None, _option(help="Default: tensorrt with full TensorRT and a GPU.")]
 Batch = Annotated[
     list[str] | None, _option(help="Batch sizes; repeat for more profiles. Default: 1:8:32.", metavar=_RANGE)
 ]
@@ -40,8 +39,8 @@ Tokens = Annotated[
 MinShapes = Annotated[str | None, _option("--minShapes", help="As in trtexec.", metavar="NAME:AxB,...")]
 OptShapes = Annotated[str | None, _option("--optShapes", help="As in trtexec.", metavar="NAME:AxB,...")]
 MaxShapes = Annotated[str | None, _option("--maxShapes", help="As in trtexec.", metavar="NAME:AxB,...")]
-Gpu = Annotated[
-    list[str] | None, _option(help="Have TensorRT-RTX build for this GPU only; repeatable.", metavar="sm_89")
+Gpus = Annotated[
+    list[str] | None, _option("--gpu", help="Have TensorRT-RTX build for this GPU only; repeatable.", metavar="sm_89")
 ]
 Workspace = Annotated[str | None, _option(help="The builder's limit on scratch memory, such as 2G.", metavar="SIZE")]
 TimingCache = Annotated[str | None, _option(help="Read and update full TensorRT's timing cache.", metavar="FILE")]
@@ -59,3 +58,9 @@ Update = Annotated[bool, _option("--update", help="Write the counts that were fo
 Html = Annotated[str | None, _option(help="Also write a page with each layer as a picture.", metavar="FILE")]
 Runs = Annotated[int, typer.Option(min=1, help="Timed batches for each contender.")]
 Name = Annotated[str | None, _option(help="The served model's name. Default: from MODEL.")]
+
+
+Verbose = Annotated[
+    bool,
+    typer.Option("--verbose", "-v", callback=log_to_stderr, help="Log each pass, and each rewrite that it declines."),
+]

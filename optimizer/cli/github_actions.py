@@ -31,7 +31,8 @@ def _escaped(text: str) -> str:
 def _markdown(comparison: Comparison, model: str) -> str:
     lines = [f"### trtfuse check {'failed' if comparison.failed else 'passed'}: {_plain(model)}"]
     lines += ["", "| Family | Expected | Fused | |", "|---|--:|--:|---|"]
-    for family, count in comparison.report.counts.items():
+    for family in comparison.families:
+        count = comparison.found(family)
         change = "**fell**" if family in comparison.drops else "rose" if family in comparison.rises else ""
         lines.append(f"| {family} | {comparison.expected.get(family, '')} | {count} | {change} |")
     if comparison.missed:
@@ -43,5 +44,5 @@ def _markdown(comparison: Comparison, model: str) -> str:
 
 
 def _plain(text: str) -> str:
-    """Entities, which neither Markdown nor HTML reads as markup."""
+    """Escape text with HTML entities, so that neither Markdown nor HTML reads it as markup."""
     return re.sub(r"[\\`*_\[\]<>|&~$@#:!]", lambda found: f"&#{ord(found[0])};", printable(text))

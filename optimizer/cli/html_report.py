@@ -1,13 +1,17 @@
 """`explain --html`: one page that needs no other file and runs no script."""
 
 import html
+import itertools
 import math
+
+from trtfuse.plugins.ops.catalog import FAMILIES
 
 from ..compiler.explain import Group, Layer, Node, tally
 from ..formats.report import Report
 from .console import printable
 
-_COLOURS = {"EmbedNorm": "#b7791f", "FullyConnected": "#2b6cb0", "FusedAttention": "#6b46c1", "SkipNorm": "#2f855a"}
+_PALETTE = ("#6b46c1", "#b7791f", "#2f855a", "#2b6cb0", "#0987a0", "#b83280", "#975a16")
+_COLOURS = dict(zip(FAMILIES, itertools.cycle(_PALETTE)))
 _PLAIN, _MISS = "#718096", "#d62828"
 _COLUMNS, _WIDTH, _GAP, _CELL, _BOX = 5, 192, 14, 12, 26  # the last four in pixels
 _STYLE = """
@@ -87,10 +91,10 @@ def _row(groups: list[Group], missed: set[str]) -> str:
 
 
 def _boxes(nodes: list[Node], missed: set[str]) -> list[tuple[str, str, str]]:
-    """A label, a longer text and a colour for each. The nodes that are neither fused nor missed share one."""
+    """A label, a tooltip and a colour for each box. Nodes that are neither fused nor missed share one box."""
     boxes = [(node.op, node.name, _COLOURS[node.family]) for node in nodes if node.family]
     misses = {node.name: node for node in nodes if not node.family and node.name in missed and node.op != "Transpose"}
     boxes += [(f"✗ {node.op}", node.name, _MISS) for node in misses.values()]
     plain = [node for node in nodes if not node.family and misses.get(node.name) is not node]
     label = plain[0].op if len(plain) == 1 else f"{len(plain)} standard nodes"
-    return boxes + [(label, tally(plain), _PLAIN)] * bool(plain)
+    return [*boxes, (label, tally(plain), _PLAIN)] if plain else boxes

@@ -3,16 +3,19 @@
 from collections import defaultdict
 from typing import Any
 
-from trtfuse.plugins.ops.catalog import FAMILIES
+from trtfuse.plugins.ops.base import PluginOp
+from trtfuse.plugins.ops.catalog import OPS
 
 from ..building.candidates import PLAIN
-from ..compiler.explain import Layer, tally
+from ..compiler.explain import Explanation, explanation_lines
 from ..counts import Comparison
 from ..formats.distributions import DISTRIBUTIONS
 from ..formats.report import Report, Verification
 from .console import say, say_rows
 
-_SHOWN = 4  # of a list of any length
+_FAMILIES_WITH_KERNELS = {op.family for op in OPS.values() if isinstance(op, PluginOp)}
+_STYLES = {"heading": "bold", "miss": "red", "plain": ""}
+_SHOWN = 4  # the most lines to print of any list
 
 
 def say_report(report: Report, output: object) -> None:
@@ -35,9 +38,9 @@ def say_report(report: Report, output: object) -> None:
     if report.engine:
         if not report.verification or report.verification.ran != "engine":
             rows.append(("Not run", "the engine itself; on a GPU, `trtfuse verify SOURCE ENGINE` runs it"))
-    elif report.target == "plugin" and any(report.counts[family] for family in FAMILIES if family != "FullyConnected"):
+    elif report.target == "plugin" and any(report.counts.get(family) for family in _FAMILIES_WITH_KERNELS):
         rows.append(
-            ("Not run", "the kernels, or any engine; `trtfuse verify SOURCE RESULT --runtime kernels` runs the first")
+            ("Not run", "the kernels, or any engine; `trtfuse verify SOURCE RESULT --runtime kernels` runs the kernels")
         )
     rows += [("Note", note) for note in report.notes]
     if report.varlen == "off" and report.varlen_applies:
@@ -91,7 +94,7 @@ def _misses(report: Report) -> list[str]:
     alike = defaultdict(list)
     for miss in report.missed:
         alike[miss.family, miss.reason].append(miss)
-    lines = [str(first) + f" (and {len(more)} more)" * bool(more) for first, *more in alike.values()]
+    lines = [f"{first} (and {len(more)} more)" if more else str(first) for first, *more in alike.values()]
     if len(lines) > _SHOWN:
         return [*lines[:_SHOWN], f"{len(report.missed)} in all; `trtfuse explain` lists them"]
     return lines or ["none"]
@@ -101,18 +104,18 @@ def _precision(report: Report) -> list[str]:
     if report.precision == "fp16" and report.ranges_from is None:
         return ["ranges were not measured, since the graph does not run here; bf16 cannot overflow"]
     lines = [kept.tensor + (f" (reaches {kept.peak:.3g})" if kept.peak else "") for kept in report.kept_fp32]
-    more = [f"and {len(lines) - _SHOWN} more, which --report lists"] * (len(lines) > _SHOWN)
-    overflows = any(kept.peak for kept in report.kept_fp32)
-    return (
-        lines[:_SHOWN]
-        + more
-        + ["these come too near fp16's limit; --precision bf16 needs no such exception"] * overflows
-    )
+    if len(lines) > _SHOWN:
+        lines[_SHOWN:] = [f"and {len(lines) - _SHOWN} more, which --report lists"]
+    if any(kept.peak for kept in report.kept_fp32):
+        lines.append("these come too near fp16's limit; --precision bf16 needs no such exception")
+    return lines
 
 
 def say_comparison(comparison: Comparison, path: object) -> None:
-    counts, expected = comparison.report.counts, comparison.expected
-    say_rows([("Family", "Expected", "Fused"), *((f, str(expected.get(f, "-")), str(counts[f])) for f in FAMILIES)])
+    rows = [("Family", "Expected", "Fused")]
+    for family in comparison.families:
+        rows.append((family, str(comparison.expected.get(family, "-")), str(comparison.found(family))))
+    say_rows(rows)
     for family in comparison.drops:
         say(comparison.change(family), "red")
     for miss in comparison.missed if comparison.drops else ():
@@ -120,19 +123,11 @@ def say_comparison(comparison: Comparison, path: object) -> None:
     if comparison.drops and not any(miss.family in comparison.drops for miss in comparison.missed):
         say("  No candidate of that family was declined, so the model itself has fewer.")
     for family in comparison.rises:
-        say(comparison.change(family) + "; --update records it" * (not comparison.updated), "green")
+        say(comparison.change(family) + ("" if comparison.updated else "; --update records it"), "green")
     verdict = "The check failed." if comparison.failed else "The check passed."
     say(f"{path} holds these counts." if comparison.updated else verdict)
 
 
-def say_layers(layers: list[Layer], report: Report) -> None:
-    for layer in layers:
-        say(f"{layer.title}: {len(layer.before)} nodes before, {len(layer.after)} after", "bold")
-        say_rows([(f"  {node.op}", node.name) for node in layer.after if node.family])
-        if plain := [node for node in layer.after if not node.family]:
-            say(f"  Left as they are: {tally(plain)}")
-        for miss in layer.missed:
-            say(f"  {miss.family} missed at node {miss.node!r}: {miss.cause}", "red")
-            say(f"    What to do: {miss.advice}")
-    fused = ", ".join(f"{count} {family}" for family, count in report.counts.items())
-    say(f"In all: {fused if any(report.counts.values()) else 'nothing to fuse'}; {len(report.missed)} missed", "bold")
+def say_explanation(explanation: Explanation) -> None:
+    for line in explanation_lines(explanation):
+        say(line.text, _STYLES[line.kind])

@@ -1,4 +1,4 @@
-"""Write a graph out as a model that stands alone: with its fused ops' functions and its source's metadata."""
+"""Write a graph as a self-contained ONNX model, with its fused ops' functions and its source's metadata."""
 
 import contextlib
 
@@ -38,7 +38,7 @@ def export(graph: Graph, source: LightModel, token_outputs: dict[str, Tokens]) -
 
 
 def export_taps(graph: Graph, source: LightModel, taps: dict[str, gs.Tensor]) -> LightModel:
-    """With these tensors for its outputs."""
+    """Export the graph with `taps` as its outputs, to look at tensors inside it."""
     model = _export(graph, source, list(taps), list(taps.values()))
     model.proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in taps)
     return model

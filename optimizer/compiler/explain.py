@@ -1,17 +1,26 @@
-"""Tell a fused graph as layers, each with the source's nodes that it stands for."""
+"""Group a fused graph's nodes into transformer layers, each with the source's nodes that it replaces."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 import onnx_graphsurgeon as gs
 
 from trtfuse.passes.ir.declined import Missed
 from trtfuse.passes.ir.graph import Graph, origin
-from trtfuse.passes.ir.traversal import ancestors, producer
+from trtfuse.passes.ir.identity import IdentityMap, IdentitySet
+from trtfuse.passes.ir.traversal import ancestors, kind_of, producer
+from trtfuse.plugins.ops.attention import FusedAttention
+from trtfuse.plugins.ops.base import Kind
 from trtfuse.plugins.ops.catalog import fused_op
 
+from ..formats.report import Report
+from ..onnx_model.light_model import LightModel
 from ..onnx_model.normalize import import_graph
-from .pipeline import Pipeline
+from ..options import Settings
+from .pipeline import finish, fuse, narrow, unpad
+from .stages import Fused
 
 
 @dataclass(frozen=True)
@@ -44,27 +53,73 @@ class Layer:
         return [node for group in self.groups for node in group.before]
 
 
+@dataclass(frozen=True)
+class Explanation:
+    """What `trtfuse.explain` found. Printing it gives the text of the `explain` command.
+
+    Attributes:
+        layers: For the embedding, each layer and the head: its `title`, its nodes `before` and `after` fusion (each
+            with a `name`, an `op` and, if fused, a `family`), and what was `missed` in it.
+        report: The counts and misses of the whole model.
+    """
+
+    layers: list[Layer]
+    report: Report
+
+    def __str__(self) -> str:
+        return "\n".join(line.text for line in explanation_lines(self))
+
+
+class Line(NamedTuple):
+    text: str
+    kind: Literal["heading", "miss", "plain"] = "plain"
+
+
+def explanation_lines(explanation: Explanation) -> Iterator[Line]:
+    for layer in explanation.layers:
+        yield Line(f"{layer.title}: {len(layer.before)} nodes before, {len(layer.after)} after", "heading")
+        fused = [node for node in layer.after if node.family]
+        width = max((len(node.op) for node in fused), default=0)
+        yield from (Line(f"  {node.op:{width}}  {node.name}") for node in fused)
+        if plain := [node for node in layer.after if not node.family]:
+            yield Line(f"  Left as they are: {tally(plain)}")
+        for miss in layer.missed:
+            yield Line(f"  {miss.family} missed at node {miss.node!r}: {miss.cause}", "miss")
+            yield Line(f"    What to do: {miss.advice}")
+    counts, missed = explanation.report.counts, explanation.report.missed
+    totals = ", ".join(f"{count} {family}" for family, count in counts.items())
+    yield Line(f"In all: {totals if any(counts.values()) else 'nothing to fuse'}; {len(missed)} missed", "heading")
+
+
 def tally(nodes: list[Node]) -> str:
     return ", ".join(f"{count} {op}" for op, count in Counter(node.op for node in nodes).most_common())
 
 
-def layers_of(pipeline: Pipeline) -> list[Layer]:
-    """After `fuse`. Nodes of the result that compute only on shapes and masks are left out."""
-    graph, source = pipeline.graph, import_graph(pipeline.source)
+def explain_model(model: LightModel, settings: Settings) -> Explanation:
+    settings = replace(settings, precision="fp32")
+    fused = fuse(model, settings)
+    layers = _layers(fused)
+    return Explanation(layers, finish(narrow(unpad(fused, settings), settings), settings).report)
+
+
+def _layers(fused: Fused) -> list[Layer]:
+    """Nodes of the result that compute only on shapes and masks are left out."""
+    graph, source = fused.graph, import_graph(fused.source.model)
     tensors = {tensor.name: tensor for node in source.nodes for tensor in node.outputs}
     nodes = [node for node in graph.nodes() if graph.is_activation(node.outputs[0])]
-    titles, layers, told = _titles(graph, nodes), dict[str, Layer](), set()
+    titles, layers, listed = _titles(graph, nodes), dict[str, Layer](), IdentitySet[gs.Node]()
     open_groups: dict[str, Group] = {}
     for node in nodes:
-        layer = layers.setdefault(titles[id(node)], Layer(titles[id(node)]))
+        layer = layers.setdefault(titles[node], Layer(titles[node]))
         op = fused_op(node.domain, node.op)
         group = open_groups.pop(layer.title, None) or _next_group(layer, is_fused=op is not None)
         group.after.append(Node(origin(node.name), node.op, op.family if op else None))
         ends = [tensors[name] for tensor in node.outputs if (name := graph.source_name(tensor)) in tensors]
-        for old in ancestors(ends, stop=lambda tensor: id(tensor.inputs[0]) in told):
-            told.add(id(old))
-            group.before += [Node(old.name, old.op)] * (old.op != "Constant")
-        if not ends:  # a merged projection, for one, has no tensor of the source's
+        for old in ancestors(ends, stop=lambda tensor: tensor.inputs[0] in listed):
+            listed.add(old)
+            if old.op != "Constant":
+                group.before.append(Node(old.name, old.op))
+        if not ends:  # the source has no such tensor, as with a merged projection, so the next node joins this group
             open_groups[layer.title] = group
     result = list(layers.values()) or [Layer("Model")]
     homes = {node.name: layer for layer in result for node in (*layer.before, *layer.after)}
@@ -80,36 +135,43 @@ def _next_group(layer: Layer, is_fused: bool) -> Group:
     return layer.groups[-1]
 
 
-def _titles(graph: Graph, nodes: list[gs.Node]) -> dict[int, str]:
-    """A layer starts at the projections into an attention block, fused or missed."""
-    missed = {miss.node for miss in graph.missed if miss.family == "FusedAttention"}
-    depths: dict[int, int] = {}
+def _titles(graph: Graph, nodes: list[gs.Node]) -> IdentityMap[gs.Node, str]:
+    """The title of each node's layer. A layer starts at the projections into an attention block, fused or missed."""
+    missed = {miss.node for miss in graph.missed if miss.family == FusedAttention.family}
+    depths: IdentityMap[gs.Node, int] = IdentityMap()
     for node in nodes:
-        depth = max((depths.get(id(writer), 0) for tensor in node.inputs for writer in tensor.inputs), default=0)
+        depth = max((depths.get(writer, 0) for tensor in node.inputs for writer in tensor.inputs), default=0)
         is_missed = node.op.endswith(("Softmax", "Attention")) and origin(node.name) in missed
-        depths[id(node)] = depth
-        depths[id(node)] += node.op.startswith("FusedAttention") or is_missed
-        if depths[id(node)] > depth or node.op == "MatMul":  # the second product brings V's projection
+        starts_layer = kind_of(node) is Kind.ATTENTION or is_missed
+        depths[node] = depth + 1 if starts_layer else depth
+        if starts_layer or node.op == "MatMul":  # unfused attention reads V's projection in its second product
             for earlier in _projections_into(node):
-                if depths.get(id(earlier)) == depths[id(node)] - 1:
-                    depths[id(earlier)] += 1
+                if depths.get(earlier) == depths[node] - 1:
+                    depths[earlier] += 1
     last = max(depths.values(), default=0)
-    if not last:
-        return dict.fromkeys(depths, "Model")
-    titles = {key: f"Layer {depth}" if depth else "Embedding" for key, depth in depths.items()}
-    norms = [node.outputs[0] for node in nodes if node.op.startswith("SkipNorm") and depths[id(node)] == last]
-    body = set(map(id, ancestors(norms)))
-    return {
-        key: "Head" if norms and depths[key] == last and key not in body else title for key, title in titles.items()
-    }
+    last_norms = [node.outputs[0] for node in nodes if kind_of(node) is Kind.NORM and depths[node] == last]
+    body = IdentitySet(ancestors(last_norms))
+
+    def title(node: gs.Node) -> str:
+        if not last:
+            return "Model"
+        if last_norms and depths[node] == last and node not in body:
+            return "Head"
+        return f"Layer {depths[node]}" if depths[node] else "Embedding"
+
+    return IdentityMap((node, title(node)) for node in nodes)
 
 
-def _projections_into(attention: gs.Node) -> list[gs.Node]:
-    found, stack = {}, list(attention.inputs)
+def _projections_into(attention: gs.Node) -> IdentitySet[gs.Node]:
+    """The nodes from the nearest projections up to the attention, without crossing a norm."""
+    found, stack = IdentitySet[gs.Node](), list(attention.inputs)
     while stack:
         node = producer(stack.pop())
-        if node is not None and id(node) not in found and "Norm" not in node.op:
-            found[id(node)] = node
-            is_projection = node.op.startswith(("FullyConnected", "MatMulInteger"))
-            stack += [] if is_projection else node.inputs
-    return list(found.values())
+        if node is None or node in found or kind_of(node) in (Kind.NORM, Kind.EMBEDDING):
+            continue
+        if node.op.endswith("Normalization"):
+            continue
+        found.add(node)
+        if kind_of(node) is not Kind.PROJECTION and not node.op.startswith("MatMulInteger"):
+            stack += node.inputs
+    return found

@@ -22,7 +22,7 @@ _DATA_DEPENDENT = ("NonZero", "Compress", "Unique", "NonMaxSuppression")
 
 
 def padded_interface(graph: Graph, outputs: Sequence[onnx.ValueInfoProto]) -> Interface:
-    """Of a graph that still has its padding."""
+    """The interface of a graph whose padding has not been removed."""
     signature = graph.signature
     described = [_output(graph, tensor, said) for tensor, said in zip(graph.outputs, declared(outputs))]
     return Interface(input_tensors(signature), described, signature.longest, paddings=list(signature.paddings))
@@ -41,7 +41,7 @@ def input_tensors(signature: Signature) -> list[TensorSpec]:
 
 
 def padded_signature(interface: Interface) -> Signature:
-    """The source's inputs, for a result that no longer shows them."""
+    """Rebuild the source's signature from a stored interface, for a result whose inputs are packed."""
     inputs = []
     for tensor in interface.padded_inputs or interface.inputs:
         shape = tuple(_axis(size) if isinstance(size, str) else size or 1 for size in tensor.shape or ())
@@ -96,7 +96,8 @@ def _output(graph: Graph, tensor: gs.Tensor, said: TensorSpec) -> TensorSpec:
 def _size(dim: Dim | None) -> DimExpr:
     if dim is None or not dim.axes:
         return dim and dim.factor
-    return "*".join([str(dim.factor)] * (dim.factor != 1) + [*map(axis_name, dim.axes)])
+    axes = "*".join(map(axis_name, dim.axes))
+    return axes if dim.factor == 1 else f"{dim.factor}*{axes}"
 
 
 def _axis(name: str) -> Axis:

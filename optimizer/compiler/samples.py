@@ -20,7 +20,7 @@ _BATCH = 8
 
 
 def read_samples(path: PathLike, signature: Signature, batch: int = _BATCH) -> list[Feed]:
-    """Batches of the source's inputs."""
+    """Read the file, and group its samples into batches of the source's inputs."""
     is_archive = zipfile.is_zipfile(path) or Path(path).suffix.lower() == ".npz"
     return _read_archive(path, signature, batch) if is_archive else _read_lines(path, signature, batch)
 

@@ -1,4 +1,4 @@
-"""The inputs that a result is tried on: generated ones, of other sizes and masks than the probes', and the user's."""
+"""The inputs that a result is tested on: the user's, and generated ones that differ from the probes'."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -24,7 +24,7 @@ class Trial(NamedTuple):
     label: str
     feed: Feed  # the source's inputs
     real: np.ndarray | None  # bool [batch, seq]
-    optional: bool = False  # whether the source is free to fail on it
+    optional: bool = False  # whether to skip it if the source itself cannot run it
 
 
 def generated(
@@ -49,5 +49,5 @@ def sampled(signature: Signature, samples: Sequence[Feed], packed: bool) -> Iter
     for number, feed in enumerate(samples, 1):
         real = signature.real(feed)
         if packed and real is not None and (real[:, 1:] > real[:, :-1]).any():
-            raise Error(f"sample batch {number} has left padding or holes, and varlen packed means right padding")
+            raise Error(f"sample batch {number} has left padding or holes, and varlen packed needs right padding")
         yield Trial(f"sample batch {number}", feed, real)

@@ -4,6 +4,7 @@ import onnx_graphsurgeon as gs
 
 from trtfuse.passes.analysis.probe_setup import probe_as
 from trtfuse.passes.ir.graph import Graph
+from trtfuse.passes.ir.identity import IdentitySet
 from trtfuse.passes.ir.traversal import ancestors
 
 from ..errors import Error, one_line
@@ -11,7 +12,7 @@ from ..options import UserPass
 
 
 def run_user_pass(graph: Graph, user_pass: UserPass) -> Graph:
-    """A new Graph, since nothing that the old one has cached can be trusted afterwards."""
+    """Returns a new Graph, since the pass may have invalidated anything that the old one has cached."""
     name, surgeon = getattr(user_pass, "__name__", repr(user_pass)), graph.surgeon()
     origins = [(tensor, graph.source_name(tensor)) for node in surgeon.nodes for tensor in node.outputs]
     try:
@@ -22,15 +23,17 @@ def run_user_pass(graph: Graph, user_pass: UserPass) -> Graph:
         raise Error(f"pass {name} failed: {type(error).__name__}: {one_line(error)}") from error
     surgeon = returned if isinstance(returned, gs.Graph) else surgeon
     if [t.name for t in surgeon.inputs] != [t.name for t in graph.inputs] or len(surgeon.outputs) != len(graph.outputs):
-        raise Error(f"pass {name} changed the graph's inputs or outputs, so the result cannot be held to the source")
+        raise Error(
+            f"pass {name} changed the graph's inputs or outputs, so the result cannot be compared with the source"
+        )
     nodes = ancestors(surgeon.outputs)
-    known = {id(tensor) for tensor in surgeon.inputs}
+    known = IdentitySet(surgeon.inputs)
     for index, node in enumerate([*nodes, None]):
         for tensor in surgeon.outputs if node is None else node.inputs:
-            if tensor.name and id(tensor) not in known and not isinstance(tensor, gs.Constant):
+            if tensor.name and tensor not in known and not isinstance(tensor, gs.Constant):
                 raise Error(f"pass {name} left {tensor.name!r} without a writer, or in a cycle")
         if node is not None:
-            known.update(map(id, node.outputs))
+            known.update(node.outputs)
             node.name, node.domain = node.name or f"{name}_{index}", node.domain or ""
     stale = [reader for node in nodes for tensor in (*node.inputs, *node.outputs) for reader in tensor.outputs]
     result = Graph(gs.Graph([*nodes, *stale], surgeon.inputs, surgeon.outputs), origins)

@@ -1,7 +1,7 @@
-"""Build an engine in a child process, since TensorRT answers some graphs by aborting."""
+"""Build an engine in a child process, since TensorRT aborts on some graphs."""
 
 import json
-import re
+import logging
 import signal
 import subprocess
 import sys
@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import BuildFailed, Error, one_line
+from ..errors import BuildFailed, one_line
 from ..formats.distributions import DISTRIBUTIONS
 from ..formats.engine_metadata import EngineMetadata, size_and_sha256
 from ..formats.metadata import Metadata
@@ -19,11 +19,15 @@ from ..formats.profiles import Profile
 from ..onnx_model.light_model import LightModel
 from ..options import Progress
 
+logger = logging.getLogger(__name__)
+
 CHILD = [sys.executable, "-P", "-m", "trtfuse.engine.builder_process"]
 
 
 @dataclass(frozen=True)
 class Job:
+    """What the child process needs to know besides the model."""
+
     distribution: str
     profiles: list[Profile]
     gpus: list[int]
@@ -31,20 +35,10 @@ class Job:
     plugins: list[str]
 
 
-def parse_bytes(size: str | int | None) -> int | None:
-    if size is None:
-        return None
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMG])i?)?B?", str(size), re.IGNORECASE)
-    count = int(float(match[1]) * 1024 ** " KMG".index((match[2] or " ").upper())) if match else 0
-    if not 0 < count < 2**63:
-        raise Error(f"workspace must be a size such as 512M or 2G, not {size!r}")
-    return count
-
-
 def run_builder(
     model: LightModel, job: Job, engine: Path, timing_cache: bytes | None, progress: Progress
 ) -> tuple[dict[str, Any], bytes | None]:
-    """Writes `engine`. Gives what the builder says about it, and the updated timing cache if there is one."""
+    """Write `engine`. Returns the builder's facts about it, and the updated timing cache if there is one."""
     with tempfile.TemporaryDirectory(prefix="trtfuse-") as name:
         folder = Path(name)
         model.save(folder / "model.onnx")
@@ -63,7 +57,9 @@ def run_builder(
                     event = json.loads(line) if line.endswith(b"\n") else {}
                     if "progress" in event:
                         progress(*event["progress"])
-                    errors += [event["error"]] if "error" in event else []
+                    if "error" in event:
+                        errors.append(event["error"])
+                        logger.debug("TensorRT: %s", event["error"])
                     errors = event.get("causes") or errors
                     errors[:0] = event.get("plugin_failures", [])
                     built = event.get("built", built)

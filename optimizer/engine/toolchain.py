@@ -17,7 +17,7 @@ from ..errors import Error, Unsupported
 from ..formats.distributions import FULL, RTX, RTX_DEFAULT_GPUS, RTX_GPUS, advice_for
 
 Version = tuple[int, ...]
-# The first release of full TensorRT that has each.
+# The first release of full TensorRT with each feature.
 _RUNTIME_CONFIG = (10, 11)  # which `load` needs
 _NATIVE_OPS = (10, 15)  # Attention and RMSNormalization
 _PACKED_ATTENTION = (11, 1)
@@ -27,7 +27,7 @@ _PLUGINS_WITH_NUMPY_2_4 = (11, 2, 1)
 @dataclass(frozen=True)
 class Toolchain:
     distribution: str
-    gpus: tuple[int, ...]  # that its engines are for
+    gpus: tuple[int, ...]  # the compute capabilities that its engines run on
     version: Version = ()  # of full TensorRT
     note: str | None = None  # why full TensorRT is passed over, if it is installed
 
@@ -60,7 +60,7 @@ class Toolchain:
 
 
 def find_toolchain(wanted_gpus: Sequence[int] = ()) -> Toolchain:
-    """Full TensorRT builds only for the GPU that it runs on. TensorRT-RTX needs none."""
+    """Choose the TensorRT to build with. Full TensorRT needs the target GPU, and TensorRT-RTX needs none."""
     arch = gpu_arch()
     has_full, has_rtx = (importlib.util.find_spec(name) is not None for name in (FULL, RTX))
     if not (has_full or has_rtx):
@@ -74,7 +74,7 @@ def find_toolchain(wanted_gpus: Sequence[int] = ()) -> Toolchain:
     fault = None
     if has_full and arch and arch >= min(RTX_GPUS):
         version = _full_version()
-        # A release without the native target's newest ops is still worth a try on a GPU that has no other.
+        # A release that lacks the native target's newest ops is still tried on a GPU that TensorRT-RTX cannot serve.
         if version >= (_NATIVE_OPS if has_rtx and arch in RTX_GPUS else _RUNTIME_CONFIG):
             return Toolchain(FULL, (arch,), version)
         fault = f"TensorRT {_text(version)} is too old" if version else "`import tensorrt` fails"
@@ -87,7 +87,7 @@ def find_toolchain(wanted_gpus: Sequence[int] = ()) -> Toolchain:
 
 
 def toolchain_that_runs() -> Toolchain | None:
-    """The one that `find_toolchain` picks, if there is one and its engines are for this machine's GPU."""
+    """The result of `find_toolchain`, if there is one and its engines run on this machine's GPU."""
     try:
         toolchain = find_toolchain()
     except Unsupported:
@@ -97,7 +97,7 @@ def toolchain_that_runs() -> Toolchain | None:
 
 def parse_gpus(names: Sequence[str | int]) -> list[int]:
     gpus = []
-    for name in [names] if isinstance(names, str | int) else names:
+    for name in names:
         match = re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)", str(name).lower())
         if not match or int("".join(match.groups())) not in RTX_GPUS:
             known = ", ".join(f"sm_{gpu}" for gpu in RTX_GPUS)
@@ -109,7 +109,7 @@ def parse_gpus(names: Sequence[str | int]) -> list[int]:
 
 @functools.cache
 def _full_version() -> Version:
-    """Empty if it does not import. A child is asked, so that two TensorRTs never share a process."""
+    """Full TensorRT's version, or () if it does not import. A child asks, to keep two TensorRTs apart."""
     command = [sys.executable, "-P", "-c", "import tensorrt; print(tensorrt.__version__)"]
     child = subprocess.run(command, capture_output=True, text=True)
     return () if child.returncode else _parse(child.stdout.splitlines()[-1])

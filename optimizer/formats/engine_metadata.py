@@ -1,16 +1,37 @@
-"""The JSON file beside an engine, which says what can run it and what it takes."""
+"""The JSON file beside an engine. It records the engine's inputs and outputs, and what is needed to run it."""
 
 import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from ..errors import Error
+import msgspec
+
+from ..errors import Error, one_line
 from ..files import PathLike
-from .distributions import DISTRIBUTIONS
-from .metadata import Metadata, version
+from .interface import Positive
+from .metadata import DAMAGED, Metadata, version
 from .profiles import Profile
+
+_MinOptMax = Annotated[list[list[Positive]], msgspec.Meta(min_length=3, max_length=3)]
+
+
+class _StoredTensorRT(msgspec.Struct):
+    flavour: Literal["tensorrt", "tensorrt_rtx"]
+    version: str
+
+
+class _Stored(msgspec.Struct):
+    """The keys that an engine's metadata has besides those of a fused file."""
+
+    tensorrt: _StoredTensorRT
+    gpus: list[str]
+    plugins: dict[str, Literal["aot", "jit"]]
+    profiles: Annotated[list[dict[str, _MinOptMax]], msgspec.Meta(min_length=1)]
+    bytes: int
+    sha256: str
+    activation_bytes: int | None = None  # the first files of format 1 lack it
 
 
 @dataclass(frozen=True)
@@ -43,27 +64,14 @@ def metadata_path(engine: PathLike) -> Path:
 
 
 def read_engine_metadata(engine: PathLike) -> EngineMetadata:
-    """Also holds the engine to it, since TensorRT may crash on a damaged one."""
+    """Read the metadata, and check the engine's size and hash, since TensorRT may crash on a damaged one."""
     path = metadata_path(engine)
     try:
-        fields = json.loads(path.read_bytes())
-        found = EngineMetadata(
-            model=Metadata.from_dict(fields, path),
-            distribution=fields["tensorrt"]["flavour"],
-            version=fields["tensorrt"]["version"],
-            gpus=fields["gpus"],
-            plugins=fields["plugins"],
-            profiles=fields["profiles"],
-            size=fields["bytes"],
-            sha256=fields["sha256"],
-            activation_bytes=fields.get("activation_bytes"),  # the first files of format 1 lack it
-        )
-        if found.distribution not in DISTRIBUTIONS:
-            raise ValueError
+        found = _from_dict(json.loads(path.read_bytes()), path)
     except OSError as error:
         raise Error(f"cannot read {path}, which `trtfuse build` writes beside the engine: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError):
-        raise Error(f"{path} is not an engine's metadata; build the engine again") from None
+    except DAMAGED as error:
+        raise Error(f"{path} is not an engine's metadata ({one_line(error, 200)}); build the engine again") from None
     size, digest = size_and_sha256(Path(engine))
     if size != found.size:
         fault = "is truncated" if size < found.size else "is not the engine that was built"
@@ -77,6 +85,28 @@ def read_engine_metadata(engine: PathLike) -> EngineMetadata:
     return found
 
 
+def _from_dict(fields: Any, path: Path) -> EngineMetadata:
+    model, stored = Metadata.from_dict(fields, path), msgspec.convert(fields, _Stored)
+    ranks = {tensor.name: [len(tensor.shape or ())] * 3 for tensor in model.interface.inputs}
+    for profile in stored.profiles:
+        if {name: [len(shape) for shape in shapes] for name, shapes in profile.items()} != ranks:
+            raise ValueError("`profiles` do not match the inputs")
+    return EngineMetadata(
+        model=model,
+        distribution=stored.tensorrt.flavour,
+        version=stored.tensorrt.version,
+        gpus=stored.gpus,
+        plugins=dict(stored.plugins),
+        profiles=stored.profiles,
+        size=stored.bytes,
+        sha256=stored.sha256,
+        activation_bytes=stored.activation_bytes,
+    )
+
+
 def size_and_sha256(engine: Path) -> tuple[int, str]:
-    with open(engine, "rb") as file:
-        return engine.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest()
+    try:
+        with open(engine, "rb") as file:
+            return engine.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise Error(f"cannot read {engine}: {error.strerror}") from None

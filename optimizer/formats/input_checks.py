@@ -9,6 +9,7 @@ from .interface import TensorSpec
 
 
 def as_input(spec: TensorSpec, given: Any) -> np.ndarray:
+    """Convert `given` to the input's type, and check that its values are in range."""
     try:
         array = np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -28,7 +29,7 @@ def as_input(spec: TensorSpec, given: Any) -> np.ndarray:
 
 
 def read_sizes(spec: TensorSpec, shape: tuple[int, ...], sizes: dict[str, int]) -> None:
-    """Hold a shape to its input's, and to the axes in `sizes`, which gains the new ones."""
+    """Check a shape against its input's, and against the axis sizes in `sizes`. New axes are added to it."""
     if spec.shape is None:
         return
     fits = len(shape) == len(spec.shape)

@@ -1,12 +1,12 @@
-"""What a result takes and gives. A fused file and an engine's metadata record it, as in `docs/formats.md`."""
+"""A result's inputs and outputs. Fused files and engine metadata store this, as `docs/formats.md` describes."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Annotated
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
-import numpy as np
+import msgspec
 import onnx
 from onnx import helper
 
@@ -14,7 +14,8 @@ from trtfuse.passes.ir.packing import Packing
 from trtfuse.passes.ir.signature import Padding
 
 # A number, a product of axes such as "seq" or "2*batch*seq", "batch+1" for cu_seqlens, or None if it is not known.
-DimExpr = int | str | None
+DimExpr = Annotated[int, msgspec.Meta(ge=0)] | str | None
+Positive = Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)]
 TOKENS = "tokens"
 
 
@@ -23,7 +24,7 @@ class TensorSpec:
     name: str
     dtype: str
     shape: list[DimExpr] | None
-    limit: int | None = None  # for ids: the rows of their table
+    limit: Positive | None = None  # for ids: the number of rows in their table
 
     def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...] | None:
         if self.shape is None or None in self.shape:
@@ -40,45 +41,18 @@ def size_at(size: int | str, sizes: Mapping[str, int]) -> int:
 class Interface:
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
-    longest: int | None = None  # the longest sequence that the fusions were probed at
+    longest: Positive | None = None  # the longest sequence that the fusions were probed at
     packing: Packing | None = None
     # For each packed output, the permutation from the source's layout to [batch, seq, ...].
     token_outputs: dict[str, list[int]] = field(default_factory=dict)
-    free_axes: list[str] = field(default_factory=list)  # of "batch" and "seq", those that padding can be added to
+    free_axes: list[str] = field(default_factory=list)  # which of "batch" and "seq" may be padded
     paddings: list[Padding] = field(default_factory=list)
     padded_inputs: list[TensorSpec] = field(default_factory=list)  # the source's, if `inputs` are packed
     pads_again: bool = True  # whether a packed model lays activations out as [batch, seq, ...] anywhere
 
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_dict(cls, fields: Mapping[str, Any]) -> "Interface":
-        """Raises KeyError, TypeError or ValueError if they are damaged."""
-        inputs, outputs, padded = (
-            [TensorSpec(**t) for t in fields[kind]] for kind in ("inputs", "outputs", "padded_inputs")
-        )
-        for tensor in (*inputs, *outputs, *padded):
-            np.dtype(tensor.dtype)
-        packing = fields["packing"] and Packing(
-            **fields["packing"] | {"padding": Padding(**fields["packing"]["padding"])}
-        )
-        paddings = [Padding(**padding) for padding in fields["paddings"]]
-        return cls(
-            inputs=inputs,
-            outputs=outputs,
-            longest=fields["longest"],
-            packing=packing,
-            token_outputs=fields["token_outputs"],
-            free_axes=fields["free_axes"],
-            paddings=paddings,
-            padded_inputs=padded,
-            pads_again=fields.get("pads_again", True),  # the first files of format 1 lack it
-        )
-
 
 def declared(infos: Sequence[onnx.ValueInfoProto]) -> list[TensorSpec]:
-    """What a file says of its tensors. Names of axes are left out, since exporters give them at will."""
+    """The tensors as a file declares them. Axis names are dropped, since exporters choose them freely."""
     tensors = []
     for info in infos:
         found = info.type.tensor_type

@@ -1,18 +1,31 @@
-"""What a fused ONNX file says about itself, under the key `trtfuse` of its metadata."""
+"""The metadata of a fused ONNX file, stored under the key `trtfuse`."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib import metadata as packages
 from typing import Any
 
+import msgspec
 import onnx
 
-from ..errors import Error
-from .interface import Interface
+from ..errors import Error, one_line
+from ..options import Precision, Target, Varlen
+from .interface import Interface, Positive
+from .stored_interface import read_interface
 
 KEY = "trtfuse"
 FORMAT = 1
+DAMAGED = (ValueError, msgspec.ValidationError, RecursionError)  # what reading damaged metadata raises
+
+
+class _Format(msgspec.Struct):
+    format: Positive
+
+
+class _Settings(msgspec.Struct):
+    precision: Precision
+    varlen: Varlen
+    target: Target
 
 
 @dataclass(frozen=True)
@@ -24,28 +37,30 @@ class Metadata:
 
     def to_dict(self) -> dict[str, Any]:
         settings = {"precision": self.precision, "varlen": self.varlen, "target": self.target}
-        return {"format": FORMAT, **settings, **self.interface.to_dict()}
+        return {"format": FORMAT, **settings, **asdict(self.interface)}
 
     @classmethod
-    def from_dict(cls, fields: Mapping[str, Any], where: object) -> "Metadata":
-        """Raises KeyError, TypeError or ValueError if they are damaged."""
-        if fields["format"] > FORMAT:
-            raise Error(
-                f"{where} is in trtfuse's format {fields['format']}, and this version reads {FORMAT}; upgrade it"
-            )
-        return cls(fields["precision"], fields["varlen"], fields["target"], Interface.from_dict(fields))
+    def from_dict(cls, stored: Any, where: object) -> "Metadata":
+        """Raises ValueError, which names the fault, if `stored` is damaged."""
+        if (number := msgspec.convert(stored, _Format).format) > FORMAT:
+            raise Error(f"{where} is in trtfuse's format {number}, and this version reads {FORMAT}; upgrade it")
+        settings, interface = msgspec.convert(stored, _Settings), read_interface(stored)
+        if (settings.varlen == "packed") != (interface.packing is not None):
+            raise ValueError(f"`packing` does not go with varlen {settings.varlen}")
+        return cls(settings.precision, settings.varlen, settings.target, interface)
 
     def write(self, model: onnx.ModelProto) -> None:
         model.metadata_props.add(key=KEY, value=json.dumps(self.to_dict()))
 
 
 def read_metadata(model: onnx.ModelProto) -> Metadata | None:
-    """None for a model that trtfuse did not write."""
+    """The model's metadata, or None if trtfuse did not write the model."""
     text = next((entry.value for entry in model.metadata_props if entry.key == KEY), None)
     try:
         return None if text is None else Metadata.from_dict(json.loads(text), "the model")
-    except (ValueError, KeyError, TypeError):
-        raise Error(f"the model's {KEY!r} metadata is damaged; optimize its source again") from None
+    except DAMAGED as error:
+        fault = one_line(error, 200)
+        raise Error(f"the model's {KEY!r} metadata is damaged ({fault}); optimize its source again") from None
 
 
 def version() -> str:

@@ -1,23 +1,24 @@
-"""Optimization profiles: from ranges of batch, sequence and tokens, or trtexec's shapes, to each input's shapes."""
+"""Optimization profiles: turn ranges of batch, length and tokens, or trtexec's shapes, into each input's shapes."""
 
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from trtfuse.passes.ir.packing import MAX_SEQLEN
 from trtfuse.passes.ir.signature import BATCH, SEQ, Signature
 
 from ..errors import Error
+from ..options import Ranges, Settings
 from .interface import TOKENS, Interface, size_at
 
-# "1:8:32" or (1, 8, 32), or a list of either for several profiles.
-Ranges = str | Sequence[int] | Sequence[str | Sequence[int]] | None
-Profile = dict[str, list[list[int]]]  # by input: the least, the usual and the largest shape
+Profile = dict[str, list[list[int]]]  # for each input, its MIN, OPT and MAX shapes
 
 _MAX_SIZE = 2**31 - 2
-_FLAGS = ("minShapes", "optShapes", "maxShapes")
 
 
 class Range(NamedTuple):
+    """TensorRT's MIN, OPT and MAX for one axis."""
+
     least: int
     usual: int
     most: int
@@ -59,26 +60,38 @@ def _parse_shapes(flag: str, given: Any) -> dict[str, list[int]]:
 
 
 class ProfileSpec:
-    """The ranges that a user gave."""
+    """The ranges and shapes that a user gave, parsed and checked."""
 
-    def __init__(self, batch: Ranges, seq: Ranges, tokens: Ranges, varlen: str, shapes: Sequence[Any] = ()) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.ranges = {
-            name: parse_ranges(name, given) for name, given in (("batch", batch), ("seq", seq), (TOKENS, tokens))
+            "batch": parse_ranges("batch", settings.batch),
+            "seq": parse_ranges("seq", settings.seq),
+            TOKENS: parse_ranges(TOKENS, settings.tokens),
         }
-        least, usual, most = [_parse_shapes(flag, given) for flag, given in zip(_FLAGS, shapes)] or [{}] * 3
+        least = _parse_shapes("minShapes", settings.min_shapes)
+        usual = _parse_shapes("optShapes", settings.opt_shapes)
+        most = _parse_shapes("maxShapes", settings.max_shapes)
         if set(least) != set(most) or not set(least) <= set(usual):
             raise Error("give each input in all of minShapes, optShapes and maxShapes, or in optShapes alone")
         self.shapes = {name: [least.get(name, shape), shape, most.get(name, shape)] for name, shape in usual.items()}
-        lengths = [found.most for found in self.ranges["seq"]]
-        lengths += [size for name, shapes in self.shapes.items() for size in shapes[2][name != "max_seqlen" : 2]]
-        self.longest = max(lengths, default=0)
         self._count = max(1, *map(len, self.ranges.values()))
-        if self.ranges[TOKENS] and varlen == "inside":
+        if self.ranges[TOKENS] and settings.varlen == "inside":
             raise Error("tokens applies only with varlen packed")
         if any(1 < len(ranges) < self._count for ranges in self.ranges.values()):
             raise Error(f"give batch, seq and tokens once for all profiles, or {self._count} times for one each")
 
+    @property
+    def longest(self) -> int:
+        """The longest sequence that the user asked for, or 0."""
+        lengths = [found.most for found in self.ranges["seq"]]
+        for name, (_, _, largest) in self.shapes.items():
+            seq_axis = 0 if name == MAX_SEQLEN else 1
+            if seq_axis < len(largest):
+                lengths.append(largest[seq_axis])
+        return max(lengths, default=0)
+
     def check(self, signature: Signature) -> None:
+        """Raise if the ranges ask for axes or lengths that the model does not have."""
         for axis in (BATCH, SEQ):
             if self.ranges[axis.kind] and axis not in signature.axes:
                 raise Error(
@@ -87,7 +100,7 @@ class ProfileSpec:
         _require_length(max((found.most for found in self.ranges["seq"]), default=0), signature.longest)
 
     def profiles(self, interface: Interface) -> list[Profile]:
-        """An axis takes its range from the shapes of an input with it, else from its own option, else a default."""
+        """Each axis takes its range from trtexec's shapes, else from its own option, else a default."""
         if self.ranges[TOKENS] and not interface.packing:
             raise Error("tokens applies only with varlen packed")
         defaults, named = {"batch": DEFAULT_BATCH, "seq": default_seq(interface.longest)}, self._named_axes(interface)
@@ -115,10 +128,12 @@ class ProfileSpec:
                         raise Error(f"input {name!r} has shape {specs[name]}, and {size} is static; give it that size")
                     continue
                 axis = size.removesuffix("+1")
-                found = _parse(f"the {axis} axis of {name!r}", [value - (axis != size) for value in given])
+                extra = 1 if size.endswith("+1") else 0  # cu_seqlens has one more entry than the batch
+                found = _parse(f"the {axis} axis of {name!r}", [value - extra for value in given])
                 if axes.setdefault(axis, found) != found or self.ranges.get(axis):
                     raise Error(f"the {axis} axis of {name!r} is given two ranges; the inputs that share it need one")
-                _require_length(found.most * axis.startswith("seq"), interface.longest)
+                if axis.startswith("seq"):
+                    _require_length(found.most, interface.longest)
         return axes
 
 

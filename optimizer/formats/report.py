@@ -46,8 +46,10 @@ class KeptWide:
 
 @dataclass
 class Report:
-    counts: dict[str, int]
-    missed: list[Missed]
+    """What was fused, missed, verified and built. Each attribute is a key of the JSON form, in `docs/formats.md`."""
+
+    counts: dict[str, int]  # of fused nodes, by family
+    missed: list[Missed]  # each with its `family`, `node`, `cause` and `advice`
     nodes_before: int
     nodes_after: int
     precision: str
@@ -66,7 +68,13 @@ class Report:
     notes: list[str] = field(default_factory=list)  # what was passed over or not run, and why
 
     def to_dict(self) -> dict[str, Any]:
+        """The report as plain values, ready for JSON."""
         return {"format": FORMAT, **asdict(self)}
 
     def save(self, path: PathLike) -> None:
+        """Write the report as JSON, whole or not at all.
+
+        Args:
+            path: The file to write.
+        """
         write_bytes(path, json_bytes(self.to_dict()))

@@ -1,4 +1,4 @@
-"""Run an ONNX model on the CPU just as it is written, with half precision really rounded."""
+"""Run an ONNX model on the CPU exactly as written, with half-precision tensors really rounded."""
 
 import importlib.util
 from collections.abc import Mapping, Sequence
@@ -41,7 +41,7 @@ def onnxruntime_session(
 ) -> Any:
     import onnxruntime
 
-    name_nodes(model.graph.node)  # it refuses two of one name
+    name_nodes(model.graph.node)  # ONNX Runtime refuses duplicate node names
     try:
         return onnxruntime.InferenceSession(model.SerializeToString(), options, list(providers), enable_fallback=0)
     except Exception as error:  # its exceptions share no base class
@@ -49,7 +49,7 @@ def onnxruntime_session(
 
 
 class GraphRunner:
-    """Weights are fed as inputs, so the runtime holds no copy of them. `taps` are further tensors to give."""
+    """Weights are fed as inputs, so the runtime holds no copy of them. `taps` names inner tensors to output."""
 
     def __init__(self, model: LightModel, taps: Sequence[str] = ()) -> None:
         light, self._weights = model.weights_as_inputs(), model.weights
@@ -58,7 +58,7 @@ class GraphRunner:
         self._types = dict.fromkeys(taps, 0) | self._types
         self.rounds = can_emulate(light)
         self.name = "ONNX Runtime" if has_onnxruntime() else "ONNX's reference evaluator"
-        self.name += " on the CPU" + ", each half-precision tensor rounded" * self.rounds
+        self.name += " on the CPU, each half-precision tensor rounded" if self.rounds else " on the CPU"
         try:
             if light.functions and (self.rounds or not has_onnxruntime()):
                 light = onnx.inliner.inline_local_functions(light, convert_version=True)
@@ -88,5 +88,5 @@ def _plain_session(model: onnx.ModelProto) -> Any:
 
     options = session_options()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.enable_cpu_mem_arena = False  # it never shrinks, and a builder may follow
+    options.enable_cpu_mem_arena = False  # the arena never shrinks, and a build may need the memory
     return onnxruntime_session(model, options)

@@ -1,4 +1,4 @@
-"""The files that a model's weights lie in. Large ones are mapped into memory and not read."""
+"""The files that hold a model's weights. Large ones are memory-mapped instead of read."""
 
 import mmap
 import os
@@ -25,7 +25,7 @@ class DataFiles:
         return list(self._contents)
 
     def content(self, path: Path) -> Any:
-        """bytes, or a read-only mapping."""
+        """The file's content, as bytes or a read-only mapping."""
         if path not in self._contents:
             status = path.stat()
             if not stat.S_ISREG(status.st_mode):
@@ -39,7 +39,7 @@ class DataFiles:
         return self._contents[path]
 
     def data_of(self, tensor: onnx.TensorProto) -> memoryview:
-        """ONNX's own loader refuses symbolic links, and those are what the Hugging Face cache holds."""
+        """A tensor's external data. ONNX's own loader refuses symlinks, which the Hugging Face cache uses."""
         entries = {entry.key: entry.value for entry in tensor.external_data}
         try:
             location = Path(entries.get("location", ""))
@@ -61,7 +61,7 @@ class DataFiles:
         return memoryview(content)[offset : offset + length]
 
     def require_unchanged(self) -> None:
-        """A file that was deleted or replaced stays readable through its mapping. One written in place does not."""
+        """Raise if a mapped file was overwritten in place. Deleting or replacing it does no harm."""
         for path, then in self._mapped.items():
             now = path.stat() if path.exists() else then
             if now.st_ino == then.st_ino and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):

@@ -1,7 +1,7 @@
-"""Make a half-precision model one that ONNX Runtime's CPU provider can be trusted with.
+"""Emulate half precision on ONNX Runtime's CPU provider.
 
-That provider computes most fp16 nodes in fp32, which hides overflow, and has almost no bf16 kernels. So the model
-becomes an fp32 copy, in which each half tensor may pass through a Cast down and a Cast up.
+That provider computes most fp16 nodes in fp32, which hides overflow, and has almost no bf16 kernels. So the model is
+converted to fp32, and each half tensor can be rounded by a Cast down and a Cast up.
 """
 
 import numpy as np
@@ -28,7 +28,7 @@ def _uses_half(graph: onnx.GraphProto) -> bool:
 
 
 def in_fp32(model: onnx.ModelProto, rounds: bool) -> onnx.ModelProto:
-    """May change `model`. To be rounded, the tensors inside its functions must have been inlined."""
+    """Convert the model to fp32, perhaps in place. With `rounds`, its functions must already be inlined."""
     graph = (model := onnx.shape_inference.infer_shapes(model) if rounds else model).graph
     types = {info.name: info.type.tensor_type.elem_type for info in (*graph.value_info, *graph.output) if rounds}
     del graph.value_info[:]

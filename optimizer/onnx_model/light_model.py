@@ -1,4 +1,4 @@
-"""A model whose large weights stand beside its proto, as arrays.
+"""A model whose large weights are kept outside its proto, as arrays.
 
 ONNX's tools copy a proto at each call, and no proto over 2 GB can be serialized.
 """
@@ -36,12 +36,13 @@ class LightModel:
 
     @property
     def inputs(self) -> list[onnx.ValueInfoProto]:
-        """Old exporters list initializers as inputs too."""
+        """The true inputs. Old exporters list initializers as inputs too."""
         stored = {tensor.name for tensor in self.proto.graph.initializer}
         return [info for info in self.proto.graph.input if info.name not in stored]
 
     def whole(self) -> onnx.ModelProto:
-        self._require_unchanged()
+        """A complete proto, with a copy of every weight."""
+        self.require_unchanged()
         model = onnx.ModelProto()
         model.CopyFrom(self.proto)
         for tensor in model.graph.initializer:
@@ -50,13 +51,13 @@ class LightModel:
         return model
 
     def detached(self) -> "LightModel":
-        """For a session, which may outlive the files."""
+        """A copy that does not depend on mapped files, for a session that may outlive them."""
         if self.files is None:
             return self
         return LightModel(self.proto, {name: np.array(weight) for name, weight in self.weights.items()})
 
     def weights_as_inputs(self) -> onnx.ModelProto:
-        """A valid model of its own, for ONNX's tools."""
+        """A valid proto in which the large weights are inputs, for ONNX's tools."""
         source = self.proto
         model = onnx.ModelProto(ir_version=max(4, source.ir_version), opset_import=source.opset_import)
         model.functions.extend(source.functions)
@@ -72,8 +73,8 @@ class LightModel:
         return model
 
     def save(self, path: PathLike) -> None:
-        """Weights that one file cannot hold go to `<path>.data`."""
-        self._require_unchanged()
+        """Write the ONNX file. If the weights do not fit in it, they go to `<path>.data`."""
+        self.require_unchanged()
         if self.proto.ByteSize() + sum(weight.nbytes + 32 for weight in self.weights.values()) <= MAX_FILE_BYTES:
             with replacing(path) as temporary, open(temporary, "wb") as file:
                 for piece in serialized(self.proto, self.weights):
@@ -96,7 +97,7 @@ class LightModel:
                     _write(file, weight)
             temporary.write_bytes(model.SerializeToString())
 
-    def _require_unchanged(self) -> None:
+    def require_unchanged(self) -> None:
         if self.files:
             self.files.require_unchanged()
 
@@ -106,7 +107,7 @@ def _write(file: BinaryIO, piece: bytes | np.ndarray) -> None:
 
 
 def lighten(model: onnx.ModelProto, files: DataFiles | None = None) -> LightModel:
-    """Leaves `model` as it is. Its external data is looked for in `files`."""
+    """Separate the large weights from a copy of `model`. Its external data is read from `files`."""
     if model.graph.sparse_initializer:
         raise Unsupported("the model has sparse initializers; store them dense")
     fields = {spec.name: value for spec, value in model.ListFields() if spec.name not in ("graph", "training_info")}

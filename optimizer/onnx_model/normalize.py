@@ -1,4 +1,4 @@
-"""Bring a model to one dialect before any pass sees it: sorted, named, functions inlined, opset 23."""
+"""Normalize a model before any pass sees it: nodes sorted and named, functions inlined, opset 23."""
 
 import graphlib
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ def _to_dialect(light: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _require_matching_types(model: onnx.ModelProto) -> None:
-    """The probes would notice a clash too, but they see half precision as fp32."""
+    """Catch a clash between fp32 and half types, which the probes miss since they see only fp32."""
     if not any(info.type.tensor_type.elem_type in HALF_TYPES for info in model.graph.input):  # these include weights
         return
     graph = onnx.GraphProto(node=model.graph.node, input=model.graph.input, initializer=model.graph.initializer)
@@ -92,7 +92,7 @@ def _upgrade(model: onnx.ModelProto) -> onnx.ModelProto:
     standard = [node for node in all_nodes(model.graph.node) if node.domain in ("", "ai.onnx")]
     if version < OPSET:
         # ONNX Runtime writes some ops of its own, and some ahead of their opset, into the standard domain.
-        # The converter stops at those, so they sit it out in another domain.
+        # The converter stops at those, so they are moved to another domain while it runs.
         for node in standard:
             node.domain = "" if onnx.defs.has(node.op_type, version) else "unconverted"
         model.opset_import.add(domain="unconverted", version=1)
@@ -106,7 +106,7 @@ def _upgrade(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _require_in_opset(node: onnx.NodeProto, version: int) -> None:
-    """Later opsets add ops, types and options. A node that uses none of those means the same in ours."""
+    """Accept a node from a later opset if it uses no op or attribute that opset 23 lacks."""
     if onnx.defs.has(node.op_type, OPSET):
         ours, theirs = (onnx.defs.get_schema(node.op_type, v) for v in (OPSET, version))
         for attribute in [a for a in node.attribute if a.name not in ours.attributes and a.name in theirs.attributes]:

@@ -15,7 +15,7 @@ from .light_model import LightModel, lighten
 from .validate import require_sane
 from .wire import parse_lightly
 
-# A path, a Hugging Face id, an onnx.ModelProto, a gs.Graph or a torch.onnx.ONNXProgram.
+# A path, a Hugging Face id, an onnx.ModelProto, a gs.Graph, a torch.onnx.ONNXProgram or, in `read_source`, a Result.
 Model = Any
 
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*")
@@ -30,7 +30,7 @@ _LOOKALIKES = {
 
 
 def read_model(model: Model) -> LightModel:
-    """`model` is left as it is."""
+    """Read and validate a model. `model` itself is not modified."""
     if isinstance(model, LightModel):
         return model
     if isinstance(model, str | os.PathLike):
@@ -43,7 +43,7 @@ def read_model(model: Model) -> LightModel:
     elif hasattr(type(model), "model_proto"):  # torch.onnx.ONNXProgram, without importing torch
         model = model.model_proto
     if not isinstance(model, onnx.ModelProto):
-        kinds = "a path, onnx.ModelProto, gs.Graph or torch.onnx.ONNXProgram"
+        kinds = "a path, onnx.ModelProto, gs.Graph, torch.onnx.ONNXProgram or trtfuse.Result"
         raise Error(f"a model must be {kinds}, not {type(model).__name__}")
     if not model.graph.output:
         raise Error("the model has no outputs")
@@ -52,7 +52,7 @@ def read_model(model: Model) -> LightModel:
 
 
 def locate(name: str | os.PathLike[str]) -> Path:
-    """The ONNX file that `name` means, downloaded if need be."""
+    """The path of the ONNX file that `name` refers to, downloaded if necessary."""
     path = Path(name)
     try:
         if path.is_dir():
@@ -100,7 +100,9 @@ def _download(repository: str) -> Path:
     except Error:
         raise
     except Exception as error:  # the hub's client lets its HTTP library's errors through
-        raise Error(f"{repository} is no file here, and Hugging Face did not give it: {one_line(error, 200)}") from None
+        raise Error(
+            f"{repository} is not a file, and could not be downloaded from Hugging Face: {one_line(error, 200)}"
+        ) from None
 
 
 def _read_file(path: Path) -> LightModel:

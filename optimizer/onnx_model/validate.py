@@ -1,4 +1,4 @@
-"""Refuse a model that is malformed or absurdly large, before anything is spent on it."""
+"""Refuse a model that is malformed or far too large, before any work is done on it."""
 
 import functools
 import graphlib
@@ -48,7 +48,7 @@ def require_sane(model: onnx.ModelProto) -> None:
             raise _faulty(f"input {info.name!r} declares sizes {dims}, and the limit is {MAX_INPUT_ELEMENTS} elements")
     for kind, infos in (("inputs", model.graph.input), ("initializers", model.graph.initializer)):
         if len({info.name for info in infos} - {""}) < len(infos):
-            raise _faulty(f"its {kind} do not each have a name of their own")
+            raise _faulty(f"its {kind} do not all have distinct names")
     _require_valid_nodes(model)
 
 
@@ -62,7 +62,7 @@ def _nodes(nodes: Sequence[onnx.NodeProto], depth: int = 0) -> Iterator[onnx.Nod
 
 
 def _require_valid_nodes(model: onnx.ModelProto) -> None:
-    """Each standard node has the inputs, outputs and attributes that its op calls for, so no pass need ask."""
+    """Check each standard node against its schema, so that passes can rely on it."""
     version = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
     if not 0 <= version <= onnx.defs.onnx_opset_version():
         raise Unsupported(f"the model has opset {version}, which the onnx package here does not know; upgrade onnx")
@@ -86,7 +86,7 @@ def _require_valid_nodes(model: onnx.ModelProto) -> None:
         if node.op_type == "Cast" and any(
             a.name == "to" and a.i not in helper.get_all_tensor_dtypes() for a in node.attribute
         ):
-            raise _faulty(f"Cast node {node.name!r} names no type of ONNX's")
+            raise _faulty(f"Cast node {node.name!r} casts to a type that ONNX does not have")
 
 
 def _faulty(fault: str) -> Error:

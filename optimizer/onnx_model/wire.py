@@ -1,4 +1,4 @@
-"""Read and write an ONNX file without copying its weights, by working on protobuf's wire format around them."""
+"""Read and write an ONNX file without copying its weights, by working directly on protobuf's wire format."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -18,7 +18,7 @@ IN_THE_MODEL = "trtfuse:model"  # the location of data that was left in the mode
 
 
 def parse_lightly(data: Any) -> onnx.ModelProto:
-    """The model, with each large tensor's data left in `data` and named as external data at IN_THE_MODEL."""
+    """Parse a model. Each large tensor's data stays in `data`, as external data at IN_THE_MODEL."""
     try:
         return onnx.ModelProto.FromString(_lighten(data, 0, len(data), "model"))
     except IndexError:
@@ -55,7 +55,7 @@ def _lighten(data: Any, start: int, end: int, message: str) -> bytes:
 
 
 def serialized(model: onnx.ModelProto, weights: Mapping[str, np.ndarray]) -> Iterator[bytes | np.ndarray]:
-    """The pieces of the file in which each initializer named in `weights` holds that array."""
+    """Yield the file in pieces, with each initializer that `weights` names holding that array."""
     graph_head, graph_tail = _around(model.graph, _INITIALIZER)
     pieces: list[bytes | np.ndarray] = [graph_head]
     for tensor in model.graph.initializer:
@@ -72,7 +72,7 @@ def serialized(model: onnx.ModelProto, weights: Mapping[str, np.ndarray]) -> Ite
 
 
 def _around(message: Message, number: int) -> tuple[bytes, bytes]:
-    """The fields before one and those after it."""
+    """Serialize the fields before the one with this number, and those after it."""
     fields = message.ListFields()
     before = {field.name: value for field, value in fields if field.number < number}
     after = {field.name: value for field, value in fields if field.number > number}
@@ -95,4 +95,4 @@ def _read_varint(data: Any, start: int) -> tuple[int, int]:
         value |= (byte & 127) << 7 * count
         if byte < 128:
             return value, start + count + 1
-    raise DecodeError("endless number")
+    raise DecodeError("a varint is too long")

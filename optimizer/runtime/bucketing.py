@@ -74,7 +74,7 @@ class Part(NamedTuple):
 
 
 def _extended(value: np.ndarray, axis: int, size: int, fill: Any) -> np.ndarray:
-    """`np.pad` does the same, and takes longer than all the rest of a small call."""
+    """Pad an axis up to `size`. `np.pad` would take longer than all the rest of a small call."""
     result = np.empty((*value.shape[:axis], size, *value.shape[axis + 1 :]), value.dtype)
     before = (slice(None),) * axis
     result[*before, : value.shape[axis]] = value
@@ -84,9 +84,10 @@ def _extended(value: np.ndarray, axis: int, size: int, fill: Any) -> np.ndarray:
 
 @functools.lru_cache(maxsize=4096)
 def bucket(axis: str, size: int, coarse: bool = False) -> int:
-    """Where every layer reads packed rows, more sequences or a larger `max_seqlen` cost next to nothing.
+    """Round a size up to its bucket.
 
-    `coarse` is for such a model. It leaves few enough shapes that nearly all calls replay a CUDA graph.
+    `coarse` is for a model in which every layer reads packed rows, so that more sequences or a larger `max_seqlen` cost
+    almost nothing. It leaves so few shapes that nearly all calls replay a CUDA graph.
     """
     finest = _FINEST_COARSE[axis] if coarse else _FINEST[axis]
     if coarse and axis != TOKENS:
@@ -104,7 +105,7 @@ class Planner:
         self._limits = [self._within_longest(axis_ranges(profile, interface)) for profile in profiles]
 
     def split_request(self, request: Request, rounds: bool) -> list[Part]:
-        """`rounds` asks for buckets. Without it, a size only goes up to the least that its profile takes."""
+        """With `rounds`, sizes go up to their buckets. Otherwise they only go up to the profile's MIN."""
         limits = self._limits or [self._within_longest(dict.fromkeys(request.sizes, Range(1, 1, 2**31 - 2)))]
         if whole := self._fitted({"batch": 0, TOKENS: 0}, request.sizes, limits, rounds):
             return [whole]
@@ -120,7 +121,7 @@ class Planner:
     def _fitted(
         self, starts: dict[str, int], sizes: dict[str, int], limits: Sequence[Axes], rounds: bool
     ) -> Part | None:
-        """In the profile whose usual sizes are nearest."""
+        """The part, in the fitting profile whose OPT sizes are nearest, or None if no profile fits."""
         fitting = [index for index, axes in enumerate(limits) if self._fits(sizes, axes)]
         if not fitting:
             return None
@@ -163,7 +164,7 @@ def _distance(sizes: Mapping[str, int], axes: Axes) -> float:
 
 
 def free_axes_of(interface: Interface) -> set[str]:
-    """Those along which inputs can be cut or padded, and outputs put together again."""
+    """The axes along which inputs can be split or padded, and the outputs put together again."""
     axes = {"batch", "seq", TOKENS} if interface.packing else set(interface.free_axes)
     for output in interface.outputs:
         sizes: list[DimExpr] = [None] if output.shape is None else output.shape

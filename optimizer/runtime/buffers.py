@@ -43,7 +43,7 @@ class Buffer:
         return Buffer(self.layout[start:stop], self.device)
 
     def read(self) -> np.ndarray:
-        """On the host, with any strides."""
+        """The content as a host array, which may be strided."""
         layout = self.layout
         if self.device is None:
             return layout
@@ -74,7 +74,7 @@ def check_buffers(
     inputs: Mapping[str, list[Buffer]],
     device: int | None,
 ) -> dict[str, Buffer]:
-    """`expected` has each output's type and, if that is known beforehand, its shape."""
+    """Check the caller's output buffers. `expected` has each output's type, and its shape if known."""
     buffers = {}
     for name, given in out.items():
         if name not in expected:

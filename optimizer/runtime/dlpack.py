@@ -1,4 +1,4 @@
-"""See another library's array through DLPack, with no GPU library of ours.
+"""Access another library's array through DLPack, without depending on a GPU library.
 
 No library covers this. `np.from_dlpack` takes no GPU array and no bf16, and makes an array from before DLPack 1.0
 read-only. cuda.core 1.3 takes them all, but refuses to import beside the cuda-bindings that PyTorch's CUDA 12 builds

@@ -1,4 +1,4 @@
-"""Put a call's outputs together from its parts, in the caller's form, with one copy of each at most on the host."""
+"""Assemble a call's outputs from its parts, in the caller's form. Each is copied at most once on the host."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,7 @@ from .request import Request
 
 
 class Outputs:
-    """`buffers` are the caller's own, checked as far as the shapes are known beforehand."""
+    """`buffers` are the caller's own. Their shapes are already checked wherever they are known in advance."""
 
     def __init__(self, request: Request, parts: list[Part], buffers: Mapping[str, Buffer], backend: Backend) -> None:
         self._request, self._parts, self._buffers, self._must_copy = request, parts, buffers, backend.lends_results
@@ -26,7 +26,7 @@ class Outputs:
         self._direct = [] if self._unchecked else [name for name in buffers if self._is_direct(name, backend.replays)]
 
     def direct_buffers(self, part: Part) -> dict[str, Buffer]:
-        """Those that the backend writes this part's results to itself."""
+        """The buffers that the backend writes this part's results into directly."""
         buffers = {name: self._buffers[name] for name in self._direct}
         if len(self._parts) > 1:
             for name in buffers:
@@ -50,7 +50,7 @@ class Outputs:
                 self._arrays[name] = value.copy() if self._must_copy and name not in self._buffers else value
 
     def finish(self) -> dict[str, Any]:
-        """Fills the buffers that are still empty, and gives the other outputs."""
+        """Fill the buffers that are still empty, and return the other outputs."""
         results = {}
         for name, array in self._arrays.items():
             if name not in self._buffers:
@@ -76,7 +76,7 @@ class Outputs:
             rows[stop:] = 0  # the caller's own spare rows
 
     def _is_direct(self, name: str, takes_first_rows: bool) -> bool:
-        """Whether each part's result is a run of the buffer's rows, as it stands."""
+        """Whether each part's result is exactly a range of the buffer's rows."""
         request, parts = self._request, self._parts
         if request.is_padded_again(name) or not all(part.sizes.get(TOKENS, 1) for part in parts):
             return False
@@ -90,5 +90,5 @@ class Outputs:
 
 
 def _split_axis(output: TensorSpec) -> tuple[int, str]:
-    """The index and the name of the axis along which its parts follow each other."""
+    """The index and name of the axis along which an output's parts are joined."""
     return next((index, str(size)) for index, size in enumerate(output.shape or ()) if size in ("batch", TOKENS))

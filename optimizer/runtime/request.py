@@ -1,4 +1,4 @@
-"""A call's inputs, checked and brought to the model's own form, and the way back to the caller's.
+"""Check a call's inputs and convert them to the model's form, and convert outputs back to the caller's.
 
 A packed model takes three forms: its own, with `cu_seqlens`; padded arrays with a mask; and ragged lists.
 """
@@ -20,7 +20,7 @@ from ..formats.interface import TOKENS, Interface, TensorSpec
 @dataclass
 class Request:
     interface: Interface
-    feed: dict[str, np.ndarray] = field(default_factory=dict)  # packed, it lacks max_seqlen
+    feed: dict[str, np.ndarray] = field(default_factory=dict)  # for a packed model, without max_seqlen
     sizes: dict[str, int] = field(default_factory=dict)
     lengths: list[int] = field(default_factory=list)  # of each sequence, for a packed model
     padded: tuple[int, ...] | None = None  # [batch, seq], if padded arrays were packed
@@ -30,7 +30,7 @@ class Request:
         return self.padded is not None and name in self.interface.token_outputs
 
     def shape(self, output: TensorSpec) -> tuple[int, ...] | None:
-        """Of the buffer that the caller may give for it."""
+        """The output's shape in the caller's form, or None if it is not known in advance."""
         shape = output.shape_at(self.sizes)
         if shape is None or not self.is_padded_again(output.name):
             return shape
@@ -125,7 +125,7 @@ def _read_packed(request: Request, packing: Packing, inputs: Mapping[str, Any]) 
 
 
 def _is_ragged(inputs: Mapping[str, Any], packing: Packing) -> bool:
-    """Lists of one length beside a mask are a padded batch, as a tokenizer gives with padding on."""
+    """Whether the inputs are ragged lists. Equal-length lists with a mask are a tokenizer's padded batch."""
     rows = inputs.get(next(iter(packing.orders)))
     if not isinstance(rows, list | tuple) and not (isinstance(rows, np.ndarray) and rows.dtype == object):
         return False
@@ -171,7 +171,7 @@ def _read_padded(request: Request, packing: Packing, inputs: Mapping[str, Any]) 
         raise Error(f"input {name!r} holds {given[wrong][0]}, and a packed model's mask is 0 or 1")
     if np.count_nonzero(late := real[:, 1:] > real[:, :-1]):
         fault = f"row {late.any(1).argmax()} of input {name!r} has a real token after padding"
-        raise Error(f"{fault}, and a packed model means right padding; pad on the right, or use varlen inside")
+        raise Error(f"{fault}, and a packed model needs right padding; pad on the right, or use varlen inside")
     if packing.dropped:
         del request.feed[packing.dropped]
     for key, order in packing.orders.items():

@@ -16,15 +16,29 @@ from .request import read_request
 
 
 def load(model: Model, runtime: str | None = None, device: int | None = None) -> "Session":
-    """An engine runs in TensorRT. An ONNX model runs in ONNX Runtime, or with `runtime="kernels"` in our kernels.
+    """Open a model for inference.
 
-    `device` is the number of the GPU. The default is the first one, and for the kernels PyTorch's current one.
+    Args:
+        model: An engine file, or an ONNX model in any form that `optimize` takes. A `Result` of `build` runs its
+            engine if that is for this GPU, and otherwise its graph. `Session.runs_on` says which.
+        runtime: "tensorrt", "onnxruntime", or "kernels" for our kernels without TensorRT. The default is TensorRT for
+            an engine, and ONNX Runtime for a graph.
+        device: The index of the GPU. The default is the first one, and for "kernels" PyTorch's current one.
+
+    Returns:
+        A session. Close it, or use it in a `with` block, to free its GPU memory.
     """
     return Session(open_backend(model, runtime, device=device))
 
 
 class Session:
-    """Made by `load`. Several threads may call `run` at once. `docs/runtime.md` has the forms that inputs may take."""
+    """A loaded model, made by `load`. Several threads may call `run` at once.
+
+    Attributes:
+        inputs: The names of the model's own inputs.
+        outputs: The names of its outputs.
+        runs_on: What runs it, in words.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self._backend: Backend | None = backend
@@ -35,7 +49,19 @@ class Session:
         self.runs_on = backend.on
 
     def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """Every output by name. Those in `out` are written into the caller's buffers, which are given back."""
+        """Run one batch.
+
+        Args:
+            inputs: Each input by name, as a list, a NumPy array or anything with DLPack. A packed model also takes a
+                tokenizer's padded arrays or ragged lists, and answers in the same form.
+            out: Your own buffers for any of the outputs, on the host or on the session's GPU.
+
+        Returns:
+            Every output by name. For a name in `out`, it is that buffer.
+
+        Raises:
+            Error: An input or a buffer is invalid. The message names it.
+        """
         if (backend := self._backend) is None:
             raise Error("the session is closed")
         out = out or {}

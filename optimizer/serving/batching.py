@@ -1,4 +1,4 @@
-"""Answer several requests with one run. A bad one fails alone."""
+"""Run several requests as one batch. A bad request fails without affecting the others."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ from .config import batches
 
 
 def answer(session: Session, interface: Interface, requests: Sequence[Arrays]) -> list[Arrays | Error]:
-    """Each request is in the source's form. For a packed model, one without a mask has no padding."""
+    """The outputs or the error for each request. For a packed model, a request with no mask has no padding."""
     answers: dict[int, Arrays | Error] = {}
     groups: dict[object, dict[int, Request]] = {}
     for index, inputs in enumerate(requests):

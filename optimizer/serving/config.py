@@ -1,4 +1,4 @@
-"""A model's `config.pbtxt`."""
+"""Write a model's `config.pbtxt`."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ class _Word(str):
 
 
 def batches(interface: Interface) -> bool:
-    """Whether the server may put requests together: it needs the batch first in every tensor."""
+    """Whether the server may batch requests together. The batch has to be the first axis of every tensor."""
     if interface.packing:
         orders = (*interface.packing.orders.values(), *interface.token_outputs.values())
         if any(order[:2] != [0, 1] for order in orders):
@@ -37,12 +37,12 @@ def python_config(name: str, interface: Interface, max_batch: int, file: str, is
         | ({"optional": True} if packing and tensor.name == packing.dropped else {})
         for tensor in interface.padded_inputs or interface.inputs
     ]
-    config = _model(name, "python", interface, inputs, max_batch * is_batched)
+    config = _model(name, "python", interface, inputs, max_batch if is_batched else 0)
     return _text(config | _instances("KIND_GPU" if is_engine else "KIND_CPU") | {"parameters": _file_parameter(file)})
 
 
 def tensorrt_configs(name: str, interface: Interface, max_batch: int) -> dict[str, str]:
-    """By model name.
+    """The configs for the TensorRT backend, by model name.
 
     The server counts elements by request, so it would join the rows of a [2, L] request into one sequence. Clients
     therefore call an ensemble that takes one row a request, and the engine behind it batches those.
@@ -50,9 +50,8 @@ def tensorrt_configs(name: str, interface: Interface, max_batch: int) -> dict[st
     is_batched, packing = batches(interface), interface.packing
     if packing is None:
         inputs = [_tensor(tensor, is_batched) for tensor in interface.inputs]
-        return {
-            name: _text(_model(name, "tensorrt", interface, inputs, max_batch * is_batched) | _instances("KIND_GPU"))
-        }
+        config = _model(name, "tensorrt", interface, inputs, max_batch if is_batched else 0)
+        return {name: _text(config | _instances("KIND_GPU"))}
     if not is_batched or any(len(order) > 2 for order in packing.orders.values()):
         raise Unsupported("the TensorRT backend takes only ragged inputs of one number a token; use --backend python")
     given = [tensor for tensor in interface.padded_inputs if tensor.name != packing.dropped]
@@ -103,7 +102,8 @@ def _model(
 def _tensor(tensor: TensorSpec, is_batched: bool) -> dict[str, Any]:
     if tensor.shape is None:
         raise Unsupported(f"the rank of {tensor.name!r} is unknown, and the server needs it; declare it in the export")
-    dims = [size if isinstance(size, int) else -1 for size in tensor.shape[is_batched:]]
+    shape = tensor.shape[1:] if is_batched else tensor.shape  # the server adds the batch axis itself
+    dims = [size if isinstance(size, int) else -1 for size in shape]
     kind = tensor.dtype.upper().replace("BFLOAT", "BF").replace("FLOAT", "FP")
     described: dict[str, Any] = {"name": tensor.name, "data_type": _Word(f"TYPE_{kind}"), "dims": dims or [1]}
     return described if dims else described | {"reshape": {}}  # the server has no tensor without axes

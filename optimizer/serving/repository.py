@@ -1,27 +1,27 @@
-"""`trtfuse deploy`: write a model into a repository of Triton Inference Server, whole or not at all."""
+"""`deploy`: write a model into a Triton Inference Server repository, whole or not at all."""
 
 import os
 import re
 import tempfile
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from trtfuse.plugins.launch.gpu import gpu_arch
 
-from ..api import optimize
-from ..building.write import BuildSettings, write_engine
-from ..compiler.pipeline import Pipeline
+from ..building.write import require_buildable, write_engine
 from ..engine.toolchain import find_toolchain, parse_gpus, toolchain_that_runs
 from ..errors import Error, Unsupported
 from ..files import PathLike
 from ..formats.distributions import DISTRIBUTIONS, FULL, advice_for
-from ..formats.interface import Interface
-from ..formats.profiles import DEFAULT_BATCH, ProfileSpec, Ranges
+from ..formats.engine_metadata import read_engine_metadata
+from ..formats.profiles import DEFAULT_BATCH, ProfileSpec
 from ..formats.report import Report
 from ..onnx_model.light_model import LightModel
-from ..optimizing import run_pipeline
-from ..options import Options, Progress, silent
-from ..result import Result
+from ..onnx_model.read import Model
+from ..optimizing import optimize_model
+from ..options import Progress, Ranges, ServerBackend, Settings, UserPass, require_choice, silent
+from ..result import Result, read_source
 from .config import INNER, MARK, python_config, tensorrt_configs
 
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
@@ -31,97 +31,134 @@ _ENTRY = (
 _OURS = ("config.pbtxt", "1")
 
 
-def default_name(model: str) -> str:
-    name = Path(os.path.abspath(model)).name
-    return re.sub(r"[^\w.-]+", "_", re.sub(r"\.onnx$", "", name, flags=re.I), flags=re.ASCII).strip("_.-") or "model"
+def deploy(
+    model: Model,
+    output: PathLike,
+    precision: str | None = None,
+    varlen: str | None = None,
+    target: str | None = None,
+    *,
+    name: str | None = None,
+    backend: str | None = None,
+    batch: Ranges = None,
+    seq: Ranges = None,
+    gpus: Sequence[str | int] = (),
+    verify: bool = True,
+    samples: PathLike | None = None,
+    keep_fp32: Collection[str] = (),
+    skip: Collection[str] = (),
+    before: Sequence[UserPass] = (),
+    after: Sequence[UserPass] = (),
+    progress: Progress = silent,
+) -> Result:
+    """Optimize a model, verify it, and write it into a model repository for Triton Inference Server.
+
+    The repository holds an engine if one can run here, or if `target` or `gpus` asks for one. Otherwise it holds the
+    fused graph.
+
+    Args:
+        model: The source, in any form that `optimize` takes.
+        output: The repository's folder. Other models in it are left alone.
+        precision: "fp32", "fp16" or "bf16". None is fp16 for an engine, and otherwise the source's.
+        varlen: "off", "inside" or "packed". None is "packed" if the model allows it, and otherwise "off".
+        target: As in `build`. The TensorRT backend defaults to "native".
+        name: The served model's name. The default is the file's name, or "model" for a model in memory.
+        backend: The server's backend, "python" or "tensorrt". The default is "tensorrt" with full TensorRT and a GPU.
+        batch: Batch sizes, as "MIN:OPT:MAX" or a tuple. MAX becomes the server's largest batch.
+        seq: Sequence lengths, in the same form.
+        gpus: As in `build`.
+        verify, samples, keep_fp32, skip, before, after, progress: As in `optimize`.
+
+    Returns:
+        The model that was written. Its report's `notes` say what the server needs.
+
+    Raises:
+        Error: As in `build`, or the name belongs to a model that trtfuse did not write.
+    """
+    settings = Settings.from_arguments(locals(), varlen=varlen or "off", pack_if_possible=varlen is None)
+    return write_repository(read_source(model), output, name or default_name(model), backend, settings)[0]
+
+
+def default_name(model: Model) -> str:
+    if not isinstance(model, str | os.PathLike):
+        return "model"
+    stem = re.sub(r"\.onnx$", "", Path(os.path.abspath(model)).name, flags=re.IGNORECASE)
+    return re.sub(r"[^\w.-]+", "_", stem, flags=re.ASCII).strip("_.-") or "model"
 
 
 def write_repository(
-    source: LightModel,
-    repository: PathLike,
-    name: str,
-    backend: str | None = None,
-    precision: str | None = None,
-    varlen: str | None = None,
-    batch: Ranges = None,
-    seq: Ranges = None,
-    progress: Progress = silent,
-    target: str | None = None,
-    gpus: Sequence[str | int] = (),
-    *,
-    samples: PathLike | None = None,
-    keep_fp32: Collection[str] = (),
-    verify: bool = True,
+    source: LightModel, repository: PathLike, name: str, backend: str | None, settings: Settings
 ) -> tuple[Result, str]:
-    """Gives the result and the backend. The model is an engine if one runs here, or `target` or `gpus` ask for it."""
-    root, sizes = Path(repository), ProfileSpec(batch, seq, None, varlen or "off")
-    backend, settings = _choose_backend(backend, target, gpus, verify)
+    """Returns the result, and the backend that was chosen."""
+    root, ranges = Path(repository), ProfileSpec(settings).ranges
+    backend, is_engine = _choose_backend(backend, settings)
     if not _NAME.fullmatch(name):
         raise Error(f"name {name!r} must be letters, digits, '_', '.' and '-'")
-    if any(len(ranges) > 1 for ranges in sizes.ranges.values()):
+    if any(len(given) > 1 for given in ranges.values()):
         raise Error("give batch and seq once: the server does not choose among profiles by a batch's lengths")
     for folder in (root / name, root / INNER.format(name)):
         _require_ours(folder, source)
-    options = Options(
-        precision=precision or ("fp16" if settings else None),
-        varlen=varlen or _best_varlen(source, seq),
-        longest=sizes.longest,
-        samples=samples,
-        keep_fp32=keep_fp32,
-    )
-    max_batch = next(iter(sizes.ranges["batch"]), DEFAULT_BATCH).most
+    max_batch = next(iter(ranges["batch"]), DEFAULT_BATCH).most
     try:
         root.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".trtfuse-", dir=root) as temporary:
             version = Path(temporary, "version")
-            if settings:
+            if is_engine:
                 path = version / ("model.plan" if backend == "tensorrt" else "model.engine")
-                result = write_engine(source, path, options, _from_one(sizes), settings, progress)
-                interface = Interface.from_dict(result.report.engine or {})
+                result = _write_engine(source, path, backend, settings)
+                interface = read_engine_metadata(path).model.interface
             else:
-                path, pipeline = version / "fused.onnx", Pipeline(source, options)
-                result = run_pipeline(pipeline, sizes, verify, progress, to_serve=True)
+                path, optimized = version / "fused.onnx", optimize_model(source, settings, to_serve=True)
+                result, interface = optimized.result, optimized.metadata.interface
                 result.save(path)
-                interface = pipeline.interface
             if backend == "python":
                 (version / "model.py").write_text(_ENTRY)
-                configs = {name: python_config(name, interface, max_batch, path.name, is_engine=bool(settings))}
+                configs = {name: python_config(name, interface, max_batch, path.name, is_engine)}
             else:
                 configs = tensorrt_configs(name, interface, _within_servers_limit(max_batch, result.report))
             _install(Path(temporary), root, configs, stale=INNER.format(name))
     except OSError as error:
         raise Error(f"cannot write {root}: {error.strerror}") from None
+    if is_engine:
+        result.engine_path = (root / next(iter(configs)) / "1" / path.name).absolute()
     result.report.notes += _server_notes(backend, result.report)
     return result, backend
 
 
-def _choose_backend(
-    backend: str | None, target: str | None, gpus: Sequence[str | int], verify: bool
-) -> tuple[str, BuildSettings | None]:
-    """And how to build its engine, unless it gets the fused graph."""
-    toolchain = find_toolchain(parse_gpus(gpus)) if target or gpus else toolchain_that_runs()
+def _choose_backend(backend: str | None, settings: Settings) -> tuple[str, bool]:
+    """The server's backend, and whether it gets an engine rather than the fused graph."""
+    if backend is not None:
+        require_choice("backend", backend, ServerBackend)
+    wants_engine = settings.target or settings.gpus
+    toolchain = find_toolchain(parse_gpus(settings.gpus)) if wants_engine else toolchain_that_runs()
     is_full = toolchain is not None and toolchain.distribution == FULL
     backend = backend or ("tensorrt" if is_full else "python")
     if backend == "tensorrt" and not is_full:
         raise Unsupported(
             "the TensorRT backend needs an engine of full TensorRT, built on its GPU; use --backend python"
         )
-    if toolchain is None:
-        return backend, None
+    if toolchain is not None:
+        require_buildable(toolchain, settings.target)
+    return backend, toolchain is not None
+
+
+def _write_engine(source: LightModel, path: Path, backend: str, settings: Settings) -> Result:
+    ranges = ProfileSpec(settings).ranges
     # The TensorRT backend changes shapes with nearly every batch, and embedded plugins leak memory at each change.
     suits_plugins = backend == "python"
-    target = target or (None if suits_plugins else "native")
-    return backend, BuildSettings(toolchain=toolchain, target=target, verify=verify, races_plugins=suits_plugins)
-
-
-def _from_one(sizes: ProfileSpec) -> ProfileSpec:
-    """The server forms batches of any size from 1, and nothing caps their tokens."""
-    batch, seq = ([found._replace(least=1) for found in sizes.ranges[axis]] for axis in ("batch", "seq"))
-    return ProfileSpec(batch, seq, None, "off")
+    settings = replace(
+        settings,
+        precision=settings.precision or "fp16",
+        target=settings.target or (None if suits_plugins else "native"),
+        # The server forms batches of any size, so every range starts at 1.
+        batch=[given._replace(least=1) for given in ranges["batch"]],
+        seq=[given._replace(least=1) for given in ranges["seq"]],
+    )
+    return write_engine(source, path, settings, races_plugins=suits_plugins)
 
 
 def _within_servers_limit(max_batch: int, report: Report) -> int:
-    """The TensorRT backend takes the first axis of every input for a batch, `max_seqlen` among them."""
+    """The TensorRT backend reads the first axis of every input as a batch, even of `max_seqlen`."""
     assert report.engine is not None
     if not report.engine["packing"]:
         return max_batch
@@ -152,13 +189,6 @@ def _server_notes(backend: str, report: Report) -> list[str]:
     return notes
 
 
-def _best_varlen(source: LightModel, seq: Ranges) -> str:
-    try:
-        return optimize(source, "fp32", "packed", seq=seq, verify=False).report.varlen
-    except Unsupported:
-        return "off"
-
-
 def _require_ours(folder: Path, source: LightModel) -> None:
     if any(path.resolve().is_relative_to((folder / "1").resolve()) for path in source.paths):
         raise Error(f"the model lies in {folder / '1'}, which would be replaced; move it, or choose another --name")
@@ -169,7 +199,7 @@ def _require_ours(folder: Path, source: LightModel) -> None:
 
 
 def _install(temporary: Path, root: Path, configs: dict[str, str], stale: str) -> None:
-    """The first config's model gets the files. Only renames touch the repository, and a failure undoes them."""
+    """Move the new files into place by renaming, and undo that on a failure. The first config gets the model."""
     moves: list[tuple[Path, Path]] = []
     for index, (name, text) in enumerate(configs.items()):
         (temporary / f"config{index}").write_text(text, encoding="utf-8")
@@ -177,7 +207,8 @@ def _install(temporary: Path, root: Path, configs: dict[str, str], stale: str) -
         version.mkdir(exist_ok=True)
         (root / name).mkdir(exist_ok=True)
         for part, new in zip(_OURS, (temporary / f"config{index}", version)):
-            moves += [(root / name / part, temporary / f"old{len(moves)}")] * (root / name / part).exists()
+            if (root / name / part).exists():
+                moves.append((root / name / part, temporary / f"old{len(moves)}"))
             moves.append((new, root / name / part))
     if stale not in configs and (root / stale / "config.pbtxt").exists():
         moves.append((root / stale, temporary / "stale"))

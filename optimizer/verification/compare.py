@@ -1,14 +1,16 @@
-"""Hold a result to its source."""
+"""Compare the optimized model's outputs with the source's."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from trtfuse.passes.analysis.tokens import Tokens
+from trtfuse.passes.ir.graph import Graph
 from trtfuse.passes.ir.packing import CU_SEQLENS, MAX_SEQLEN, Packing
 
-from ..compiler.pipeline import Pipeline
+from ..compiler.stages import Source
 from ..compiler.trials import Trial, generated, sampled
 from ..errors import CheckFailed, Error, Unsupported
 from ..formats.metadata import Metadata
@@ -19,21 +21,23 @@ from .divergence import first_divergence
 from .engine_trials import EngineTrials
 from .tolerance import MIN_COSINE, TOLERANCE, Distance, distance
 
+logger = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Subject:
-    """The result under test."""
+    """The graph, kernels or engine being verified."""
 
     run: Callable[[Arrays], Arrays]
-    ran: str
-    on: str
+    ran: str  # "graph", "kernels" or "engine"
+    on: str  # what runs it, in words
     precision: str
     packing: Packing | None = None
     longest: int | None = None  # None leaves the longest trial out
     takes: Callable[[Arrays], bool] = lambda feed: True  # an engine takes only what its profiles cover
     extra_sizes: tuple[tuple[int, int], ...] = ()
-    is_the_graph: bool = False  # the pipeline's own, whose tensors can be traced to the source's
-    repeat: Callable[[Arrays], Arrays] | None = None  # runs a shape that has recurred, if that takes another path
+    graph: Graph | None = None  # if it is the compiler's own graph, whose tensors can be traced to the source's
+    repeat: Callable[[Arrays], Arrays] | None = None  # runs a recurring shape, which replays a CUDA graph
 
 
 def engine_subject(
@@ -52,19 +56,19 @@ def engine_subject(
     )
 
 
-def load_reference(source: Pipeline) -> GraphRunner:
+def load_reference(source: Source) -> GraphRunner:
     try:
-        return GraphRunner(source.source)
+        return GraphRunner(source.model)
     except RunFailed as error:
         raise Error(
             f"cannot verify, since the source does not load: {error}; fix the export or use --no-verify"
         ) from None
 
 
-def verify_result(source: Pipeline, reference: GraphRunner, subject: Subject) -> Verification:
-    """Raises CheckFailed at the first output that is too far off. `source` has been through `fuse`."""
-    precision = max(subject.precision, source.source_precision, source.source_rounding, key=TOLERANCE.__getitem__)
-    signature, packing = source.graph.signature, subject.packing
+def verify_result(source: Source, reference: GraphRunner, subject: Subject) -> Verification:
+    """Run every trial on both. Raises CheckFailed at the first output that is outside the tolerance."""
+    precision = max(subject.precision, source.precision, source.rounding, key=TOLERANCE.__getitem__)
+    signature, packing = source.signature, subject.packing
     trials = [*generated(signature, source.shortest, subject.longest, bool(packing), subject.extra_sizes)]
     found: dict[str, list[Distance]] = {}
     for trial in [*trials, *sampled(signature, source.samples, bool(packing))]:
@@ -72,9 +76,10 @@ def verify_result(source: Pipeline, reference: GraphRunner, subject: Subject) ->
         if trial.label in found or not subject.takes(given):
             continue
         try:
-            expected = reference.run(given if source.source_varlen == "packed" else trial.feed)
+            expected = reference.run(given if source.varlen == "packed" else trial.feed)
         except RunFailed as error:
             if trial.optional:
+                logger.debug("skipped the trial %s, since the source does not run it: %s", trial.label, error)
                 continue
             raise Error(f"the export is at fault: the source does not run at {trial.label}: {error}") from None
         variants = {trial.label: (subject.run, given)}
@@ -87,6 +92,7 @@ def verify_result(source: Pipeline, reference: GraphRunner, subject: Subject) ->
                 actual = run(inputs)
             except RunFailed as error:
                 raise CheckFailed(f"verification failed: the result does not run at {where}: {error}") from None
+            logger.info("comparing the %s with the source at %s", subject.ran, where)
             for name, apart in _distances(source, subject, expected, actual, trial.real, loose=inputs is not given):
                 if fault := apart.fault(precision):
                     raise _mismatch(source, subject, trial, precision, f"output {name!r} {fault} at {where}")
@@ -99,13 +105,14 @@ def verify_result(source: Pipeline, reference: GraphRunner, subject: Subject) ->
 
 
 def _in_a_bucket(packed: Arrays, packing: Packing) -> dict[str, np.ndarray]:
+    """The same batch as a runtime would round it up: spare rows, an empty sequence, a loose max_seqlen."""
     loose = {**packed, **{name: np.concatenate([packed[name], packed[name][:3]]) for name in packing.orders}}
     loose[CU_SEQLENS] = np.append(packed[CU_SEQLENS], packed[CU_SEQLENS][-1])
     return loose | {MAX_SEQLEN: np.full(len(packed[MAX_SEQLEN]) + 2, -1, np.int32)}
 
 
 def _distances(
-    source: Pipeline, subject: Subject, expected: Arrays, actual: Arrays, real: np.ndarray | None, loose: bool
+    source: Source, subject: Subject, expected: Arrays, actual: Arrays, real: np.ndarray | None, loose: bool
 ) -> Iterator[tuple[str, Distance]]:
     if set(actual) != set(expected):
         raise CheckFailed(f"verification failed: the outputs are {sorted(actual)}, not {sorted(expected)}")
@@ -117,7 +124,7 @@ def _distances(
             raise CheckFailed(f"verification failed: output {name!r} is {got.dtype}, not {want.dtype}")
         is_float = want.dtype.kind not in "iub"
         want, got = want.astype(np.float64), got.astype(np.float64)
-        order = _token_order(source.token_outputs, name, want, real, is_static=len(source.graph.signature.axes) < 2)
+        order = _token_order(source.token_outputs, name, want, real, is_static=len(source.signature.axes) < 2)
         if np.isfinite(want).all() and not np.isfinite(got[: len(want)] if loose and not order else got).all():
             yield name, Distance(np.nan, 1)  # even at padding, which a later mean would multiply by 0
             continue
@@ -152,12 +159,14 @@ def _token_order(
     return next((o for o in orders if real is not None and value.transpose(o).shape[:2] == real.shape), None)
 
 
-def _mismatch(source: Pipeline, subject: Subject, trial: Trial, precision: str, what: str) -> CheckFailed:
-    tensor = first_divergence(source, trial, precision) if subject.is_the_graph else None
-    advice = {
-        "fp16": "; try --precision bf16, --keep-fp32 or --samples",
-        "bf16": "; try --precision fp16 or --keep-fp32",
-        "fp32": "; --skip can leave out the pass at fault" * subject.is_the_graph,
-    }[subject.precision]
-    first = f"; the first tensor to diverge is {tensor}" if tensor else ""
-    return CheckFailed(f"verification failed: {what}{first}{advice}")
+def _mismatch(source: Source, subject: Subject, trial: Trial, precision: str, what: str) -> CheckFailed:
+    parts = [what]
+    if subject.graph and (tensor := first_divergence(source, subject.graph, trial, precision)):
+        parts.append(f"the first tensor to diverge is {tensor}")
+    if subject.precision == "fp16":
+        parts.append("try --precision bf16, --keep-fp32 or --samples")
+    elif subject.precision == "bf16":
+        parts.append("try --precision fp16 or --keep-fp32")
+    elif subject.graph:
+        parts.append("--skip can leave out the pass at fault")
+    return CheckFailed(f"verification failed: {'; '.join(parts)}")

@@ -1,18 +1,21 @@
-"""Find the first tensor at which a result that failed verification leaves its source."""
+"""After a failed verification, find the first tensor at which the result differs from the source."""
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ..compiler.pipeline import Pipeline
+from trtfuse.passes.ir.graph import Graph
+
+from ..compiler.emit import export_taps
+from ..compiler.stages import Source
 from ..compiler.trials import Trial
 from ..onnx_model.cpu_runner import GraphRunner, RunFailed
 from .tolerance import distance
 
 
-def first_divergence(pipeline: Pipeline, trial: Trial, precision: str) -> str | None:
-    """Its name in the source, with the node that writes it there."""
-    graph, packing = pipeline.graph, pipeline.graph.packing
-    writers = {name: node for node in pipeline.source.proto.graph.node for name in node.output}
+def first_divergence(source: Source, graph: Graph, trial: Trial, precision: str) -> str | None:
+    """Describe that tensor by its name and node in the source. None if it cannot be found."""
+    packing = graph.packing
+    writers = {name: node for node in source.model.proto.graph.node for name in node.output}
     taps: dict[str, gs.Tensor] = {}
     for node in graph.nodes():
         for tensor in node.outputs:
@@ -20,10 +23,9 @@ def first_divergence(pipeline: Pipeline, trial: Trial, precision: str) -> str | 
                 taps.setdefault(name or "", tensor)
     given = packing.pack(trial.feed) if packing else trial.feed
     try:
-        expected = GraphRunner(pipeline.source, list(taps)).run(
-            given if pipeline.source_varlen == "packed" else trial.feed
-        )
-        actual = GraphRunner(pipeline.with_taps({f"{name}/tap": tensor for name, tensor in taps.items()})).run(given)
+        expected = GraphRunner(source.model, list(taps)).run(given if source.varlen == "packed" else trial.feed)
+        tapped = export_taps(graph, source.model, {f"{name}/tap": tensor for name, tensor in taps.items()})
+        actual = GraphRunner(tapped).run(given)
     except RunFailed:
         return None
     for name in taps:

@@ -1,6 +1,6 @@
-"""An engine as verification runs it, in this process or in a child.
+"""Run an engine for verification, in this process or in a child.
 
-`build` uses the child. A bad kernel can crash its process, or leave CUDA unusable in it, and the build must outlive
+`build` uses the child. A bad kernel can crash its process or leave CUDA unusable in it, and the build has to survive
 that to try the next target.
 """
 
@@ -38,11 +38,11 @@ class EngineTrials:
         return self._engine.takes(feed) or self._session_takes(feed)
 
     def run(self, feed: Arrays) -> Arrays:
-        """At the feed's own shapes if a profile covers them, and else padded or split as a session would."""
+        """Run at the feed's own shapes if a profile covers them. Otherwise pad or split, as a session does."""
         return self._engine.compute(feed) if self._engine.takes(feed) else self._session.run(feed)
 
     def repeat(self, feed: Arrays) -> Arrays:
-        """As a session runs a shape that recurs. The earlier calls have other values, so a stale result shows."""
+        """Run until a CUDA graph is replayed. Earlier calls get other values, to expose a stale result."""
         run = self._session.run if self._session_takes(feed) else self._engine.compute
         other = {name: x[::-1] if x.ndim and name != CU_SEQLENS else x for name, x in feed.items()}
         for _ in range(CALLS_TO_REPLAY):
@@ -58,7 +58,7 @@ class EngineTrials:
 
 
 class _InChild:
-    """Has the methods of the child's `EngineTrials`. A crash, or a fault on the GPU, is a `RunFailed`."""
+    """A proxy for the child's `EngineTrials`. A crash or a GPU fault raises `RunFailed`."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
@@ -77,7 +77,7 @@ class _InChild:
 
 @contextlib.contextmanager
 def trials_in_child(path: PathLike) -> Iterator[Any]:
-    """Yields what stands for an `EngineTrials`."""
+    """Load the engine in a child process, and yield an object with the methods of `EngineTrials`."""
     worker = Worker(CHILD)
     try:
         child = _InChild(worker)

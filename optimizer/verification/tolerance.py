@@ -8,7 +8,7 @@ import numpy as np
 TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
 # One outlier feature can be so large that a whole row of zeros passes that test. It cannot pass this one.
 MIN_COSINE = 0.9
-_MIN_WIDTH = 16  # a narrower row, such as a few logits, has no direction to speak of
+_MIN_WIDTH = 16  # the cosine of a narrower row, such as a few logits, means little
 
 
 class Distance(NamedTuple):
@@ -17,6 +17,7 @@ class Distance(NamedTuple):
     is_zero: bool = False
 
     def fault(self, precision: str) -> str | None:
+        """What is wrong, in words, or None if the distance is within the limits."""
         limits = f"(limits: error {TOLERANCE[precision]:g}, cosine {MIN_COSINE:g})"
         if np.isnan(self.error):
             return f"is not finite {limits}"
@@ -28,7 +29,7 @@ class Distance(NamedTuple):
 
 
 def distance(want: np.ndarray, got: np.ndarray) -> Distance:
-    """Of two arrays of one shape, wherever `want` is finite."""
+    """The distance between two arrays of the same shape, counting only where `want` is finite."""
     finite = np.isfinite(want)
     want, got = (np.where(finite, value, 0).astype(np.float64) for value in (want, got))
     if not np.isfinite(got).all():

@@ -1,4 +1,4 @@
-"""What runs a result: a TensorRT engine, ONNX Runtime or the kernels."""
+"""The backends that run a result: a TensorRT engine, ONNX Runtime, or our kernels."""
 
 import importlib.util
 import os
@@ -9,13 +9,14 @@ import numpy as np
 from trtfuse.plugins.launch.gpu import gpu_arch, require_gpu
 
 from ...errors import Error, Unsupported
-from ...formats.engine_metadata import metadata_path
+from ...formats.engine_metadata import metadata_path, read_engine_metadata
 from ...formats.interface import Interface, declared
 from ...formats.metadata import Metadata, read_metadata
 from ...onnx_model.cpu_runner import has_onnxruntime
 from ...onnx_model.light_model import LightModel
-from ...onnx_model.read import Model, read_model
+from ...onnx_model.read import Model
 from ...options import Runtime, require_choice
+from ...result import Result, read_source
 from .base import Backend
 from .ort import ExactGraph, OnnxRuntime
 
@@ -23,18 +24,20 @@ _ENGINE_MARKS = (b"ftrt", b"vtrt")
 
 
 def open_backend(result: Model, runtime: str | None = None, exact: bool = False, device: int | None = None) -> Backend:
-    """`exact` asks for the graph as it is written, with half precision really rounded, and not for speed."""
+    """With `exact`, a graph runs as written, with half precision really rounded, rather than fast."""
     if runtime is not None:
         require_choice("runtime", runtime, Runtime)
     if device is not None:
         device = _checked_device(device)
+    if isinstance(result, Result) and _stands_for_engine(result, runtime, device or 0):
+        result = _engine_of(result)
     if _is_engine(result):
         if runtime not in (None, "tensorrt"):
             raise Error(f"{result} is an engine, which only runtime tensorrt runs; give {runtime} the fused ONNX file")
         from .trt import Engine
 
         return Engine(result, device or 0)
-    model = read_model(result)
+    model = read_source(result)
     if runtime == "tensorrt":
         raise Error("runtime tensorrt runs an engine, and this is an ONNX model; `trtfuse build` makes one")
     metadata = read_metadata(model.proto) or _as_declared(model)
@@ -51,6 +54,20 @@ def _checked_device(device: object) -> int:
     if device > 0:  # 0 is the default, with which an ONNX model also runs where there is no GPU
         require_gpu(int(device))
     return int(device)
+
+
+def _stands_for_engine(result: Result, runtime: str | None, device: int) -> bool:
+    """A result of `build` means its engine on a GPU that the engine is for, and its graph anywhere else."""
+    if result.engine_path is None or result.report.engine is None:
+        return False
+    return runtime == "tensorrt" or (runtime is None and f"sm_{gpu_arch(device)}" in result.report.engine["gpus"])
+
+
+def _engine_of(result: Result) -> Path:
+    assert result.engine_path is not None and result.report.engine is not None
+    if read_engine_metadata(result.engine_path).sha256 != result.report.engine["sha256"]:
+        raise Error(f"{result.engine_path} was replaced after this result was built; load it by its path instead")
+    return result.engine_path
 
 
 def _kernels(model: LightModel, metadata: Metadata, device: int | None) -> Backend:
@@ -79,7 +96,7 @@ def _is_engine(result: Model) -> bool:
 
 
 def _as_declared(model: LightModel) -> Metadata:
-    """For a model that trtfuse did not write."""
+    """Metadata for a model that trtfuse did not write, from what the file declares."""
     is_half = any(weight.dtype.name == "float16" for weight in model.weights.values())
     interface = Interface(declared(model.inputs), declared(model.proto.graph.output))
     return Metadata("fp16" if is_half else "fp32", "off", "source", interface)

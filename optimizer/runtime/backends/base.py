@@ -1,4 +1,4 @@
-"""What a session needs of a runtime. A backend gets inputs that are checked already, in the model's own form."""
+"""The interface between a session and a runtime. A backend gets checked inputs, in the model's own form."""
 
 from collections.abc import Mapping
 
@@ -12,10 +12,10 @@ from ..buffers import Buffer
 
 class Backend:
     ran: str  # "graph", "kernels" or "engine"
-    on: str  # in words
+    on: str  # what runs it, in words
     device: int | None = None  # the GPU whose memory it can write to
     replays = False  # whether it keeps a CUDA graph for each shape, so that shapes are best rounded up
-    computes_in_place = False  # whether it does so into a GPU buffer of the exact size, even though it `replays`
+    computes_in_place = False  # whether it can write into a GPU buffer of the exact size, despite `replays`
     lends_results = False  # whether its results are views of pinned memory, which must not reach the caller
     is_slow = False
 
@@ -23,7 +23,7 @@ class Backend:
         self.metadata, self.profiles = metadata, profiles or []
 
     def run(self, feed: Arrays, out: Mapping[str, Buffer], profile: int = 0) -> dict[str, np.ndarray]:
-        """Gives the outputs that are not in `out`. If it `replays`, a buffer may take only an output's first rows."""
+        """Return the outputs that are not in `out`. If it `replays`, a buffer may hold only the first rows."""
         raise NotImplementedError
 
     def close(self) -> None:
@@ -41,7 +41,7 @@ class Backend:
 
 
 def deliver(results: Arrays, out: Mapping[str, Buffer]) -> dict[str, np.ndarray]:
-    """For a backend that cannot compute in place: copy into the buffers, and give the other outputs."""
+    """For a backend that cannot compute in place: copy into the buffers, and return the other outputs."""
     for name, buffer in out.items():
         buffer.fill(results[name])
     return {name: value for name, value in results.items() if name not in out}

@@ -35,7 +35,7 @@ MAX_SHAPES = 64
 
 @dataclass
 class ShapeState:
-    """One set of input shapes."""
+    """The buffers and the CUDA graph for one set of input shapes."""
 
     inputs: dict[str, torch.Tensor]
     outputs: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -105,7 +105,7 @@ class TorchKernels(Backend):
                 yield
 
     def prepare(self, feed: Arrays) -> ShapeState:
-        """Puts the inputs on the device."""
+        """Copy the inputs to the device."""
         arrays = {tensor.name: from_numpy(feed[tensor.name]) for tensor in self._graph.inputs}
         key = tuple(tuple(array.shape) for array in arrays.values())
         if key not in self._states:
@@ -120,7 +120,7 @@ class TorchKernels(Backend):
         return self._states[key]
 
     def execute(self, state: ShapeState) -> None:
-        """The first run compiles and uploads, which a capture must not do. The second captures."""
+        """The first run of a shape compiles and uploads, which a capture must not do. The second captures."""
         if state.graph is None and state.runs and self.device is not None and not state.reads_back:
             if all(other.graph is None for other in self._states.values()):
                 self._pool = torch.cuda.graph_pool_handle()  # PyTorch cannot reuse a pool whose graphs are all gone
@@ -162,7 +162,8 @@ class TorchKernels(Backend):
             return operation.run([np.broadcast_to(False, tuple(given[0].shape))])
         count = 1 if node.op in HOST_ARGUMENTS else len(given)
         has_one_output = len(node.outputs) == 1 or node.op == "Split"
-        if not op and (not any(is_on_device) or node.op not in OPS or any(is_on_device[count:]) or not has_one_output):
+        runs_in_torch = any(is_on_device) and node.op in OPS and not any(is_on_device[count:]) and has_one_output
+        if not (runs_in_torch or isinstance(op, PluginOp | FullyConnected)):  # another fused op runs its ONNX body
             state.reads_back |= any(is_on_device)
             return run_in_numpy(
                 node, operation, [to_numpy(x) if is_there else x for x, is_there in zip(given, is_on_device)]

@@ -58,7 +58,7 @@ class OnnxRuntime(Backend):
         self._open(for_the_cpu(light) if self._widens or metadata.precision == "fp32" else light, weights, [_CPU])
 
     def _open(self, light: onnx.ModelProto, weights: Arrays, providers: list[Any]) -> None:
-        """The weights go in as initializers, which it can lay out for its kernels, without being serialized."""
+        """Pass the weights as in-memory initializers, which ONNX Runtime can prepack without serializing."""
         from onnxruntime import OrtValue
 
         inputs, self._weights = list(light.graph.input), {}

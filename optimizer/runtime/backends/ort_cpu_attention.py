@@ -1,4 +1,4 @@
-"""Give plain attention a body that ONNX Runtime runs fast on a CPU, and that agrees with its own on real tokens."""
+"""Replace attention's ONNX body with one that ONNX Runtime runs fast on a CPU, and that is equal on real tokens."""
 
 import onnx
 
@@ -19,7 +19,7 @@ def _attention(attrs: dict[str, int], padding: str, scale: float) -> str:
     attend = f"{_CONTRIB}.MultiHeadAttention<num_heads = {attrs['heads']}, scale = {scale:e}"
     if padding != "Packed":
         cuts = " ".join(f"{x}_own = Slice({x}, {x}_from, {x}_to, last)" for x in "qkv")
-        mask = "real = Cast<to = 9>(mask)  ones = Cast<to = 6>(real)" * bool(padding)
+        mask = "real = Cast<to = 9>(mask)  ones = Cast<to = 6>(real)" if padding else ""
         extra = (', mask_filter_value = -3e38>(q_own, k_own, v_own, "", ones)') if padding else ">(q_own, k_own, v_own)"
         return f"{_ints(last=[-1], **bounds)} {cuts} {mask} out = {attend}{extra}"
     # One sequence at a time, so that no padding is computed or copied.
@@ -66,7 +66,7 @@ def _body(node: onnx.NodeProto) -> str | None:
 
 
 def for_the_cpu(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Changes `model`, which is all fp32."""
+    """Replace the bodies in place. `model` must be all fp32."""
     made: dict[tuple[str, str], str] = {}
     for node in model.graph.node:
         if node.domain == DOMAIN and node.op_type in OPS and (body := _body(node)):

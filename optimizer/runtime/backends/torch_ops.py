@@ -24,7 +24,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def from_numpy(array: np.ndarray) -> Tensor:
-    """Shares memory where it can."""
+    """Convert an array, sharing its memory where possible."""
     array = np.require(array, requirements=("C", "A", "W"))
     is_bf16 = array.dtype.name == "bfloat16"
     return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if is_bf16 else torch.from_numpy(array)
@@ -140,6 +140,6 @@ OPS: dict[str, Callable[..., Any]] = {
     "Transpose": lambda x, perm=None: x.permute(perm or [*reversed(range(x.ndim))]),
     "Unsqueeze": _unsqueeze,
 }
-# Every input of these but the first says how, and is wanted on the host as plain numbers.
+# For these ops, every input after the first is a shape or an axis, and is needed on the host as plain numbers.
 HOST_ARGUMENTS = {"CumSum", "Expand", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze"}
 HOST_ARGUMENTS |= {op for op in OPS if op.startswith("Reduce")}

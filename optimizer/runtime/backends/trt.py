@@ -149,7 +149,7 @@ class Engine(Backend):
 
 
 def _require_fit(out: Mapping[str, Buffer], layout: Layout) -> None:
-    """A buffer may take just the first rows of an output, whose others are a bucket's spare ones."""
+    """Check the buffers' shapes. One may hold only the first rows of an output, without a bucket's spare rows."""
     for name, buffer in out.items():
         slot = layout.outputs[name]
         if buffer.layout.shape[1:] != slot.shape[1:] or buffer.layout.nbytes > slot.nbytes:
@@ -173,7 +173,7 @@ def _matching_tensorrt(path: PathLike, built: EngineMetadata, device: int) -> An
 
 
 def _why_invalid(trt: Any, runtime: Any, plan: bytes, built: EngineMetadata, device: int) -> list[str] | None:
-    """None if TensorRT-RTX can run the engine. The list is empty if it tells only its logger why it cannot."""
+    """The reasons why TensorRT-RTX cannot run the engine, or None if it can. Empty if it only logs them."""
     validity, diagnostics = runtime.get_engine_validity(plan)
     if validity != trt.EngineValidity.INVALID:
         return None

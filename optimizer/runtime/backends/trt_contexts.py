@@ -20,7 +20,7 @@ from ...onnx_model.cpu_runner import RunFailed
 from .trt_memory import Layout, Shape
 
 MAX_GRAPHS = 64
-RECURRENCES = 3  # calls at one shape that earn it a context
+RECURRENCES = 3  # after this many calls with one shape, it gets its own context
 CALLS_TO_REPLAY = RECURRENCES + 1  # a context's first run does work that cannot be captured
 _HALF_LIFE = 2048  # calls, after which each shape's count is halved
 
@@ -46,7 +46,7 @@ class LoadedEngine:
 
 
 class Context:
-    """It remembers what it was last told, since TensorRT does work for each change."""
+    """An execution context. It skips settings that have not changed, since TensorRT does work for each."""
 
     def __init__(self, loaded: LoadedEngine, profile: int, captures: bool) -> None:
         self._loaded, self._captures = loaded, captures
@@ -105,7 +105,7 @@ class Context:
         self._shapes = self._addresses = None
 
     def _capture(self) -> Any:
-        """None if the engine does something that a graph cannot hold."""
+        """Capture a run as a CUDA graph, or return None if the engine does something that cannot be captured."""
         driver, stream = bindings(), self._loaded.stream
         cuda("cuStreamBeginCapture", stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
         try:
@@ -158,7 +158,7 @@ class Contexts:
         return context
 
     def _count(self, key: object) -> None:
-        """Old counts fade, so that the graphs follow the traffic and the table stays small."""
+        """Count a call. Old counts decay, so that the graphs follow the traffic and the table stays small."""
         self._calls += 1
         if self._calls % _HALF_LIFE == 0:
             self._seen = Counter({seen: count // 2 for seen, count in self._seen.items() if count > 1})

@@ -12,7 +12,7 @@ from trtfuse.plugins.launch.driver import cuda, use_device
 
 from ...errors import Error
 
-ALIGNMENT = 256  # that TensorRT wants of a tensor's address
+ALIGNMENT = 256  # of a tensor's address, as TensorRT requires
 
 Shape = tuple[int, ...]
 
@@ -81,7 +81,7 @@ class PinnedPool:
         self._idle: list[_PinnedBlock] = []
 
     def borrow(self, size: int) -> tuple[int, np.ndarray]:
-        """The address and the bytes. Only one thread at a time may call this."""
+        """A block's address, and its bytes as an array. Only one thread at a time may call this."""
         block = self._idle.pop() if self._idle else None
         if block is None or block.size < size:
             block = _PinnedBlock(_with_headroom(size), self._device)

@@ -1,0 +1,60 @@
+"""Choose what stays in fp32, by the user's patterns and by measured ranges, and convert the rest to half precision."""
+
+import fnmatch
+import logging
+from collections.abc import Collection
+
+import onnx_graphsurgeon as gs
+
+from trtfuse.passes.ir.graph import Graph, origin
+from trtfuse.passes.lower.precision import set_precision
+
+from ..errors import Error
+from ..formats.report import KeptWide
+from ..onnx_model.cpu_runner import RunFailed
+from .fp16_overflow import too_large
+from .stages import Source
+from .trials import generated, sampled
+
+logger = logging.getLogger(__name__)
+
+
+def narrow_graph(
+    graph: Graph, source: Source, precision: str, keep_fp32: Collection[str]
+) -> tuple[list[KeptWide], str | None]:
+    """Returns the tensors that stay in fp32, and what the ranges were measured on, if they were."""
+    kept_nodes = [node for pattern in keep_fp32 for node in _matching(graph, pattern)]
+    large, ranges_from = _measure(graph, source) if precision == "fp16" else ([], None)  # bf16 has fp32's range
+    kept = [KeptWide(_name(graph, tensor), peak) for tensor, peak in large if graph.is_activation(tensor)]
+    kept += [KeptWide(_name(graph, node.outputs[0]), None) for node in kept_nodes]
+    set_precision(graph, precision, [tensor for tensor, _ in large], kept_nodes)
+    return kept, ranges_from
+
+
+def _measure(graph: Graph, source: Source) -> tuple[list[tuple[gs.Tensor, float]], str | None]:
+    signature, packing = source.signature, graph.packing
+    trials = [*generated(signature, source.shortest, signature.longest, bool(packing))]
+    trials = [trial for trial in trials if not trial.optional] or trials
+    feeds = [trial.feed for trial in (*trials, *sampled(signature, source.samples, bool(packing)))]
+    try:
+        large = too_large(graph, source.model, map(packing.pack, feeds) if packing else feeds)
+    except RunFailed as error:  # as with a custom op. The report says that nothing was measured.
+        logger.debug("ranges were not measured, since the graph does not run: %s", error)
+        return [], None
+    return large, "generated inputs and the samples" if source.samples else "generated inputs"
+
+
+def _name(graph: Graph, tensor: gs.Tensor) -> str:
+    return graph.source_name(tensor) or tensor.name
+
+
+def _matching(graph: Graph, pattern: str) -> list[gs.Node]:
+    """The nodes whose name, op type or output equals `pattern` or matches it as a glob."""
+
+    def matches(node: gs.Node) -> bool:
+        names = (node.op, origin(node.name), *(_name(graph, tensor) for tensor in node.outputs))
+        return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for name in names)
+
+    if found := [node for node in graph.nodes() if graph.is_activation(node.outputs[0]) and matches(node)]:
+        return found
+    raise Error(f"keep-fp32 {pattern!r} matches no node; `trtfuse explain` lists them, and * stands for any text")

@@ -1,0 +1,78 @@
+"""What each stage of the pipeline returns, and the next one takes.
+
+The graph is edited in place, so pass each of these on only once. `Source` does not hold the graph and stays valid.
+"""
+
+from dataclasses import dataclass
+
+from trtfuse.passes.analysis.tokens import Tokens
+from trtfuse.passes.ir.graph import Graph
+from trtfuse.passes.ir.signature import Signature
+
+from ..formats.interface import Interface
+from ..formats.metadata import Metadata
+from ..formats.report import KeptWide, Report
+from ..onnx_model.light_model import LightModel
+from .pass_manager import PassManager
+from .samples import Feed
+
+
+@dataclass(frozen=True)
+class Source:
+    """The source model, and what fusing has found out about it. Verification needs nothing else."""
+
+    model: LightModel
+    earlier: Metadata | None  # if trtfuse itself wrote the source
+    precision: str  # of most of its weights
+    rounding: str  # the least precise type that it computes anything in
+    signature: Signature
+    shortest: int  # the shortest length that was probed
+    token_outputs: dict[str, Tokens]  # the outputs that have a row for each token
+    samples: list[Feed]  # the user's own inputs
+
+    @property
+    def varlen(self) -> str:
+        return self.earlier.varlen if self.earlier else "off"
+
+
+@dataclass(frozen=True)
+class Fused:
+    """The graph with its fused ops. It is in fp32, and has the source's padding."""
+
+    source: Source
+    graph: Graph
+    passes: PassManager
+    interface: Interface
+    counts: dict[str, int]
+    varlen_applies: bool
+
+
+@dataclass(frozen=True)
+class Unpadded:
+    """The graph after padding removal, if any was asked for."""
+
+    fused: Fused
+    varlen: str
+    interface: Interface
+
+
+@dataclass(frozen=True)
+class Narrowed:
+    """The graph in its final precision."""
+
+    unpadded: Unpadded
+    precision: str
+    kept_wide: list[KeptWide]
+    ranges_from: str | None  # what the ranges were measured on, if they were
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """The finished model, not yet verified."""
+
+    source: Source
+    graph: Graph
+    model: LightModel
+    metadata: Metadata
+    report: Report
+    suits_packed_attention: bool  # whether `finish` would give another model with `packed_attention`
