@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # The source under its package name, as links. Editors, mypy and import-linter cannot follow the `package-dir` mapping
 # in pyproject.toml, so they read this. So does a machine where nothing can be installed.
 TREE := build/tree
-FROM_TREE := PYTHONPATH=$(TREE):$$(echo build/wheels/*.whl | tr ' ' :)
+FROM_TREE := PYTHONPATH=$(TREE):build/wheels/unpacked:$$(echo build/wheels/*.whl | tr ' ' :)
 
 export ORT_DISABLE_TELEMETRY ?= 1
 
@@ -29,9 +29,13 @@ gpu: tree
 tune: tree
 	$(FROM_TREE) $(PYTHON) -m benchmarks.gpu.tune $(ARGS)
 
-# What a GPU machine without a network usually lacks.
+# What a GPU machine without a network usually lacks. msgspec is unpacked, since compiled code cannot load from a zip.
 gpu-wheels: $(VENV)/installed
 	$(BIN)/pip download --quiet --no-deps --dest build/wheels onnx-graphsurgeon
+	for python in 3.11 3.12; do \
+		$(BIN)/pip download --quiet --no-deps --python-version $$python --dest build/compiled msgspec || exit; \
+	done
+	for wheel in build/compiled/*.whl; do $(BIN)/python -m zipfile --extract $$wheel build/wheels/unpacked || exit; done
 	$(BIN)/python -m benchmarks.gpu.checkpoint
 
 tree:

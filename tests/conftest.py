@@ -3,8 +3,8 @@ from typing import NamedTuple
 import onnx
 import pytest
 
-from tests.encoders import encoder
-from tests.stand_ins import Machine
+from tests.support.encoders import encoder
+from tests.support.stand_ins import Machine
 from trtfuse.cli import main
 
 

@@ -16,8 +16,8 @@ import onnx
 import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
-from tests.compare import assert_close, run
-from tests.encoders import encoder, feed
+from tests.support.compare import assert_close, run
+from tests.support.encoders import encoder, feed
 
 REQUESTS = 64
 

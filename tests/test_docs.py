@@ -1,14 +1,13 @@
 import re
-from pathlib import Path
 
 import onnx
 import pytest
 
 import trtfuse
-from tests.compare import assert_same_on_noise, graph
+from tests.support import ROOT
+from tests.support.compare import assert_same_on_noise, graph
 from trtfuse.compiler.pass_list import PASS_NAMES
 
-ROOT = Path(__file__).parent.parent
 GUARDED = """(float[b, s, 16] x, float[b, s, 16] r) => (float[b, s, 16] y) {
     total = Add(x, r)
     bad = IsNaN(total)

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import trtfuse
-from tests.test_session import SOURCE
+from tests.support.examples import SOURCE
 from trtfuse.formats.distributions import FULL, RTX
 from trtfuse.plugins.launch.driver import bindings, cuda, use_device
 from trtfuse.plugins.tensorrt_log import make_logger

@@ -13,7 +13,7 @@ import onnx
 from onnx import numpy_helper
 
 import trtfuse
-from benchmarks.accuracy import cosines, tokenized
+from tests.support.sentences import cosines, tokenized
 from trtfuse.files import write_bytes
 from trtfuse.models import MODELS
 from trtfuse.onnx_model.cpu_runner import GraphRunner

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.gpu.cases import Case, attention_case, faults, norm_case
+from tests.support.kernel_cases import Case, attention_case, faults, norm_case
 from trtfuse.errors import Error
 from trtfuse.plugins.ops.attention import VARIANTS, FusedAttention
 from trtfuse.plugins.ops.embed_norm import EmbedNorm

@@ -10,9 +10,9 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.gpu.cases import Case, attention_case, norm_case
 from benchmarks.gpu.correctness import on_device
 from benchmarks.gpu.race import OURS, Call, compiled, race, speedup
+from tests.support.kernel_cases import Case, attention_case, norm_case
 from trtfuse.plugins.ops.attention import FusedAttention
 from trtfuse.plugins.ops.embed_norm import EmbedNorm
 from trtfuse.plugins.ops.skip_norm import SkipNorm

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu.cases import Case, attention_case, faults
 from benchmarks.gpu.correctness import on_device
 from benchmarks.gpu.kernels import ATTENTION_TARGETS, TOKENS, lengths_around
 from benchmarks.gpu.race import OURS, Call, race, speedup
+from tests.support.kernel_cases import Case, attention_case, faults
 from trtfuse.plugins.launch.gpu import gpu_arch
 from trtfuse.plugins.ops.attention import FusedAttention
 from trtfuse.plugins.ops.base import Launch

@@ -10,8 +10,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu.cases import attention_case, faults
-from benchmarks.gpu.ptxas import resources
+from tests.support.kernel_cases import attention_case, faults
+from tests.support.ptxas import resources
 from trtfuse.errors import Unsupported
 from trtfuse.files import write_bytes
 from trtfuse.plugins.launch.gpu import gpu_arch

@@ -1,0 +1,1 @@
+from tests.conftest import cache_folder, machine  # noqa: F401

@@ -1,0 +1,173 @@
+"""Repositories and batching. `serve_check.py` tries the real server."""
+
+import importlib
+import json
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
+
+import trtfuse
+from tests.support.compare import assert_close, run
+from tests.support.encoders import encoder, feed
+from tests.support.examples import INPUTS, SOURCE, WANT
+from trtfuse.formats.metadata import read_metadata
+from trtfuse.serving.batching import answer
+
+FULL = {"gpus": [90], "full": "11.2.1"}
+KIND_GPU = model_config_pb2.ModelInstanceGroup.KIND_GPU
+
+
+def config(folder):
+    return text_format.Parse((folder / "config.pbtxt").read_text(), model_config_pb2.ModelConfig())
+
+
+@pytest.fixture
+def deploy(cli, tmp_path, machine):
+    def run(*flags, model=SOURCE, gpus=(), full=None):
+        machine.has(*gpus, full=full)
+        onnx.save(model, tmp_path / "my model.onnx")
+        return cli("deploy", "my model.onnx", "-o", "models", *flags)
+
+    return run
+
+
+def test_the_python_backend_takes_ragged_requests(deploy, tmp_path):
+    assert deploy("--batch", "1:4:16").status == 0
+    found = config(tmp_path / "models/my_model")
+    assert (found.backend, found.max_batch_size, found.HasField("dynamic_batching")) == ("python", 16, True)
+    assert [(t.name, t.dims, t.allow_ragged_batch, t.optional) for t in found.input] == [
+        ("ids", [-1], True, False),
+        ("mask", [-1], True, True),
+    ]
+    assert [(t.name, t.dims) for t in found.output] == [("total", [-1, 32]), ("pooled", [32])]
+    assert_close(trtfuse.load(tmp_path / "models/my_model/1/fused.onnx").run(INPUTS)["pooled"], WANT["pooled"])
+
+
+def test_the_tensorrt_backend_never_merges_the_rows_of_a_request(deploy, tmp_path, machine):
+    assert deploy("--batch", "2:4:16", "--name", "m", **FULL).status == 0
+    front, inner = config(tmp_path / "models/m"), config(tmp_path / "models/m_internal")
+    assert (front.platform, front.max_batch_size) == ("ensemble", 1)
+    assert front.ensemble_scheduling.step[0].model_name == inner.name
+    assert (inner.backend, inner.max_batch_size, inner.input[0].allow_ragged_batch) == ("tensorrt", 16, True)
+    assert {one.target_name[0]: model_config_pb2.BatchInput.Kind.Name(one.kind) for one in inner.batch_input} == {
+        "cu_seqlens": "BATCH_ACCUMULATED_ELEMENT_COUNT_WITH_ZERO",
+        "max_seqlen": "BATCH_MAX_ELEMENT_COUNT_AS_SHAPE",
+    }
+    assert [one.target_name for one in inner.batch_output] == [["total"]]
+    assert (tmp_path / "models/m_internal/1/model.plan").exists()
+    (profile,) = machine.plan.job.profiles
+    assert (profile["ids"][::2], profile["cu_seqlens"][::2]) == ([[1], [16 * 48]], [[2], [17]])
+
+    assert deploy("--name", "m").status == 0
+    assert [path.name for path in (tmp_path / "models").iterdir()] == ["m"]
+
+
+def test_the_tensorrt_backend_gets_no_plugins_unless_asked(deploy, tmp_path, machine):
+    status, out, _ = deploy(**FULL)
+    assert (status, machine.plan.job.plugins) == (0, [])
+    assert "the server needs TensorRT 11.2.1 exactly" in out
+    assert [group.kind for group in config(tmp_path / "models/my_model_internal").instance_group] == [KIND_GPU]
+    assert "leak" in deploy("--target", "plugin", **FULL).out
+    assert deploy("--backend", "python", **FULL).status == 0
+    assert machine.plan.job.plugins
+
+
+def test_the_largest_batch_is_one_that_the_server_accepts(deploy, tmp_path, machine):
+    assert "capped at 16" in deploy("--batch", "1:8:32", "--seq", "1:8:16", **FULL).out
+    (profile,) = machine.plan.job.profiles
+    assert config(tmp_path / "models/my_model_internal").max_batch_size == min(most[0] for *_, most in profile.values())
+
+
+def test_a_machine_with_no_gpu_writes_a_real_engine(cli, source, tmp_path):
+    version = pytest.importorskip("tensorrt_rtx").__version__
+    status, out, _ = cli("deploy", source, "-o", "models", "--gpu", "sm_89", "--target", "native")
+    assert status == 0
+    assert f"tensorrt-rtx=={version}" in out
+    found = config(tmp_path / "models/model")
+    assert (found.backend, [group.kind for group in found.instance_group]) == ("python", [KIND_GPU])
+    assert json.loads((tmp_path / "models/model/1/model.engine.json").read_text())["gpus"] == ["sm_89"]
+
+
+def test_each_replica_takes_the_gpu_that_it_is_given(deploy, tmp_path, machine, monkeypatch):
+    assert deploy("--gpu", "sm_89").status == 0
+    monkeypatch.setitem(sys.modules, "triton_python_backend_utils", SimpleNamespace())
+    backend = importlib.import_module("trtfuse.serving.backend")
+    monkeypatch.setattr(backend, "_require_intact_tensors", lambda: None)
+    machine.has(89, 89, 89)
+    replica = backend.TritonPythonModel()
+    replica.initialize(
+        {
+            "model_config": json.dumps({"parameters": {"file": {"string_value": "model.engine"}}}),
+            "model_repository": str(tmp_path / "models/my_model"),
+            "model_version": "1",
+            "model_instance_kind": "GPU",
+            "model_instance_device_id": "2",
+        }
+    )
+    replica.finalize()
+    assert machine.plan.devices == {2}
+
+
+def test_a_model_that_cannot_be_packed_is_served_padded(deploy, tmp_path):
+    assert deploy(model=encoder(head="unmasked mean"), **FULL).status == 0
+    assert not any(tensor.allow_ragged_batch for tensor in config(tmp_path / "models/my_model").input)
+    assert deploy("--varlen", "packed", model=encoder(head="unmasked mean")).is_refusal("ReduceMean")
+
+
+def test_refusals_leave_the_repository_alone(deploy, tmp_path):
+    (tmp_path / "models/theirs").mkdir(parents=True)
+    (tmp_path / "models/theirs/config.pbtxt").write_text("mine")
+    assert deploy("--name", "theirs").is_refusal("did not write")
+    assert deploy("--name", "../up").is_refusal("must be letters")
+    assert deploy("--backend", "tensorrt").is_refusal("--backend python")
+    assert deploy("--seq", "1:8:99").is_refusal("48 positions")
+    assert [path.name for path in (tmp_path / "models").rglob("*")] == ["theirs", "config.pbtxt"]
+
+
+@pytest.mark.parametrize(("varlen", "runs"), [("packed", 1), ("off", 2)])
+def test_requests_run_together_and_a_bad_one_fails_alone(varlen, runs, tmp_path, deploy, monkeypatch):
+    deploy("--varlen", varlen)
+    path = tmp_path / "models/my_model/1/fused.onnx"
+    session, calls = trtfuse.load(path), []
+    monkeypatch.setattr(session, "run", lambda inputs, run=session.run: calls.append(1) or run(inputs))
+    good = [feed(SOURCE, lengths, seq) for lengths, seq in (([3], 3), ([7, 2], 7), ([1], 3))]
+    bad = {"ids": np.array([[99]]), "mask": np.array([[1]])}
+    failure, *answers = answer(
+        session, read_metadata(onnx.load(path)).interface, [bad, *(inputs for inputs, _ in good)]
+    )
+    assert "holds 99" in str(failure)
+    assert len(calls) == runs
+    for (inputs, real), got in zip(good, answers, strict=True):
+        want = run(SOURCE, inputs)
+        assert_close(got["total"][real], want["total"][real])
+        assert_close(got["pooled"], want["pooled"])
+
+
+@pytest.mark.parametrize(("head", "varlen"), [("mean", "packed"), ("unmasked mean", "off")])
+@pytest.mark.parametrize("gpus", [(), ["sm_89"]])
+def test_from_python_the_passes_run_once(machine, tmp_path, head, varlen, gpus):
+    machine.has()
+    source, calls = encoder(head=head), []
+    result = trtfuse.deploy(source, tmp_path / "models", "fp32", gpus=gpus, after=[calls.append])
+    assert (result.report.varlen, len(calls)) == (varlen, 1)
+    assert config(tmp_path / "models/model").max_batch_size == 32
+    assert result.engine_path == (tmp_path / "models/model/1/model.engine" if gpus else None)
+    assert_close(trtfuse.load(result).run(INPUTS)["pooled"], run(source, INPUTS)["pooled"])
+
+
+def test_an_unknown_backend_from_python(tmp_path):
+    with pytest.raises(trtfuse.Error, match="backend must be one of tensorrt, python, not 'onnx'"):
+        trtfuse.deploy(SOURCE, tmp_path / "models", backend="onnx")
+    assert not (tmp_path / "models").exists()
+
+
+def test_the_fastest_engine_is_packed_where_the_model_allows_it(machine, tmp_path):
+    machine.has(89).seconds = {"plain engine": 0.5}
+    sizes = {"target": "fastest", "batch": "1:2:4", "seq": "1:8:16"}
+    assert trtfuse.deploy(SOURCE, tmp_path, **sizes).report.built == "native engine"
+    assert trtfuse.deploy(encoder(head="unmasked mean"), tmp_path, **sizes).report.built == "plain engine"

@@ -1,0 +1,95 @@
+"""The PTX that an engine embeds, for each architecture."""
+
+import itertools
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+pytest.importorskip("triton")
+
+import trtfuse
+from tests.support.kernel_cases import attention_case, norm_case
+from tests.support.ptxas import resources
+from trtfuse.plugins.launch.ptx import compile_kernel
+from trtfuse.plugins.ops import attention, skip_norm, tiles
+from trtfuse.plugins.ops.attention import FusedAttention
+from trtfuse.plugins.ops.embed_norm import EmbedNorm
+
+ARCHS = [80, 89, 90, 100, 120]
+PACKED = FusedAttention("Packed")
+
+
+def compiled(case, arch):
+    """Also holds the kernel to TensorRT's launch: inputs, int32 scalars, outputs, and nothing after them."""
+    op, launch = case.op, case.op.launch(case.operands, case.attrs, arch)
+    kernel = compile_kernel(op, case.operands, case.attrs, launch, arch)
+    (parameters,) = re.findall(rf"\.entry {kernel.name}\((.*?)\)", kernel.ptx, re.DOTALL)
+    wanted = ["64"] * len(op.inputs) + ["32"] * len(launch.scalars) + ["64"] * len(op.outputs)
+    assert re.findall(r"\.param \.\w(\d+)", parameters) == wanted
+    assert re.search(rf"^\.target sm_{arch}a?$", kernel.ptx, re.MULTILINE)
+    assert kernel.shared <= 48 * 1024
+    assert ".py" not in kernel.ptx
+    return kernel
+
+
+def uses_tensor_cores(kernel):
+    return bool(re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", kernel.ptx))
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("op", attention.VARIANTS, ids=lambda op: op.op_type)
+@pytest.mark.parametrize(("head_size", "dtype"), [(32, "bfloat16"), (64, "float16")])
+def test_half_attention_uses_tensor_cores_and_spills_nothing(op, head_size, dtype, arch):
+    kernel = compiled(attention_case(op, [1], dtype, 12, head_size), arch)
+    assert uses_tensor_cores(kernel)
+    assert resources(kernel).spilled_bytes == 0
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(("head_size", "dtype"), [(26, "float16"), (128, "float16"), (64, "float32")])
+def test_other_attention_fits(head_size, dtype, arch):
+    assert uses_tensor_cores(compiled(attention_case(PACKED, [1], dtype, 12, head_size, before=64, after=64), arch))
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(
+    "op", [*skip_norm.VARIANTS, EmbedNorm(tables=3), EmbedNorm(True, True, 1)], ids=lambda op: op.op_type
+)
+def test_norms_move_16_bytes_at_a_time(op, arch):
+    kernel = compiled(norm_case(op, 1, 8192 if op.rms else 768), arch)
+    assert "ld.global.v4" in kernel.ptx
+    assert "st.global.v4" in kernel.ptx
+    assert resources(kernel).spilled_bytes == 0
+
+
+@pytest.mark.parametrize(("arch", "version"), [(103, "8.8"), (110, "9.0"), (120, "8.7"), (121, "8.8")])
+def test_new_architectures_get_a_ptx_that_cuda_13_0_reads(arch, version):
+    for case in (attention_case(PACKED, [1], heads=12), norm_case(skip_norm.SkipNorm(), 1, 768)):
+        kernel = compiled(case, arch)
+        assert f"\n.version {version}\n" in kernel.ptx
+        assert resources(kernel).spilled_bytes == 0
+
+
+def test_the_table_of_tiles_is_whole():
+    keys = itertools.product(ARCHS, (True, False), (32, 64, 128), (True, False))
+    assert set(map(tiles.Key._make, keys)) <= set(tiles.rows())
+    assert all("measured" in row for row in tiles.rows().values())
+    assert tiles.attention_tile(86, "float16", 16, False) == tiles.attention_tile(80, "bfloat16", 32, False)
+
+
+def test_a_gpu_that_is_too_old_is_refused():
+    with pytest.raises(trtfuse.Unsupported, match="sm_75"):
+        compiled(attention_case(PACKED, [1]), 75)
+
+
+def test_a_second_process_finds_the_kernel_on_disk(tmp_path):
+    code = "from tests.plugins.launch.test_ptx import *; compiled(norm_case(EmbedNorm(), 1, 64), 80)"
+    seen = []
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", code], env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}, check=True)
+        seen.append({path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.ptx")})
+    assert len(seen[0]) == 1
+    assert seen[0] == seen[1]
