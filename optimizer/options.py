@@ -66,7 +66,7 @@ class Settings:
         return cls(**{name: value for name, value in arguments.items() if name in names} | overrides)
 
     def __post_init__(self) -> None:
-        for name in ("keep_fp32", "skip", "before", "after", "gpus"):
+        for name in ("keep_fp32", "skip", "before", "after"):
             object.__setattr__(self, name, _as_tuple(getattr(self, name)))
         object.__setattr__(self, "workspace", _parse_workspace(self.workspace))
         if self.precision is not None:
@@ -85,8 +85,8 @@ def require_choice(name: str, value: object, choices: object) -> None:
 
 
 def _as_tuple(given: Any) -> tuple[Any, ...]:
-    """Accept a single name, number or function where a list of them is expected."""
-    return (given,) if isinstance(given, str | int) or callable(given) else tuple(given or ())
+    """Accept a single name or function where a list of them is expected."""
+    return (given,) if isinstance(given, str) or callable(given) else tuple(given or ())
 
 
 def _parse_workspace(size: str | int | None) -> int | None:

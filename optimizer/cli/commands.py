@@ -48,7 +48,8 @@ def _read(model: str, writes: list[str | None], reads: str | None = None) -> Any
 
 def _settings(arguments: Mapping[str, Any], **overrides: Any) -> Settings:
     """The settings among a command's arguments, which it passes as `locals()`."""
-    return Settings.from_arguments(arguments, verify=not arguments.get("no_verify"), **overrides)
+    given = {name: value for name, value in arguments.items() if value is not None}  # a flag left out is None
+    return Settings.from_arguments(given, verify=not given.get("no_verify"), **overrides)
 
 
 def _finish(result: "trtfuse.Result", output: str, report: str | None) -> None:

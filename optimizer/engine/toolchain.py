@@ -97,7 +97,7 @@ def toolchain_that_runs() -> Toolchain | None:
 
 def parse_gpus(names: Sequence[str | int]) -> list[int]:
     gpus = []
-    for name in names:
+    for name in [names] if isinstance(names, str | int) else names:
         match = re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)", str(name).lower())
         if not match or int("".join(match.groups())) not in RTX_GPUS:
             known = ", ".join(f"sm_{gpu}" for gpu in RTX_GPUS)

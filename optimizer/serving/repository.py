@@ -129,8 +129,8 @@ def _choose_backend(backend: str | None, settings: Settings) -> tuple[str, bool]
     """The server's backend, and whether it gets an engine rather than the fused graph."""
     if backend is not None:
         require_choice("backend", backend, ServerBackend)
-    wants_engine = settings.target or settings.gpus
-    toolchain = find_toolchain(parse_gpus(settings.gpus)) if wants_engine else toolchain_that_runs()
+    gpus = parse_gpus(settings.gpus)
+    toolchain = find_toolchain(gpus) if settings.target or gpus else toolchain_that_runs()
     is_full = toolchain is not None and toolchain.distribution == FULL
     backend = backend or ("tensorrt" if is_full else "python")
     if backend == "tensorrt" and not is_full:

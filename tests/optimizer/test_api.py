@@ -6,6 +6,7 @@ import json
 import logging
 import re
 
+import numpy as np
 import onnx
 import pytest
 
@@ -50,6 +51,19 @@ def test_no_argument_is_lost_on_its_way_to_the_settings():
 def test_bad_settings(arguments, words):
     with pytest.raises(trtfuse.Error, match=words):
         trtfuse.optimize(SOURCE, **arguments)
+
+
+def test_false_means_none_for_an_option_that_takes_a_list():
+    """As in `skip=is_debugging and ["attention"]`."""
+    nothing = dict.fromkeys(("skip", "keep_fp32", "before", "after"), False)
+    assert trtfuse.optimize(encoder(), verify=False, **nothing).report.counts == COUNTS
+
+
+@pytest.mark.parametrize(("gpus", "wanted"), [(89, [89]), ("sm_89", [89]), (np.array([89, 80]), [80, 89])])
+def test_the_forms_of_gpus(machine, tmp_path, gpus, wanted):
+    machine.has()
+    trtfuse.build(SOURCE, tmp_path / "e", "fp32", gpus=gpus, verify=False)
+    assert machine.plan.job.gpus == wanted
 
 
 def test_a_result_can_be_loaded_verified_and_built(machine, tmp_path):
