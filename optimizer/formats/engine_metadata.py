@@ -63,15 +63,20 @@ def metadata_path(engine: PathLike) -> Path:
     return Path(f"{engine}.json")
 
 
-def read_engine_metadata(engine: PathLike) -> EngineMetadata:
-    """Read the metadata, and check the engine's size and hash, since TensorRT may crash on a damaged one."""
+def read_metadata_file(engine: PathLike) -> EngineMetadata:
+    """Read the JSON file beside an engine, without reading the engine."""
     path = metadata_path(engine)
     try:
-        found = _from_dict(json.loads(path.read_bytes()), path)
+        return _from_dict(json.loads(path.read_bytes()), path)
     except OSError as error:
         raise Error(f"cannot read {path}, which `trtfuse build` writes beside the engine: {error.strerror}") from None
     except DAMAGED as error:
         raise Error(f"{path} is not an engine's metadata ({one_line(error, 200)}); build the engine again") from None
+
+
+def read_engine_metadata(engine: PathLike) -> EngineMetadata:
+    """Read the metadata, and check the engine's size and hash, since TensorRT may crash on a damaged one."""
+    found, path = read_metadata_file(engine), metadata_path(engine)
     size, digest = size_and_sha256(Path(engine))
     if size != found.size:
         fault = "is truncated" if size < found.size else "is not the engine that was built"

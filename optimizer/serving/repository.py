@@ -14,7 +14,7 @@ from ..engine.toolchain import find_toolchain, parse_gpus, toolchain_that_runs
 from ..errors import Error, Unsupported
 from ..files import PathLike
 from ..formats.distributions import DISTRIBUTIONS, FULL, advice_for
-from ..formats.engine_metadata import read_engine_metadata
+from ..formats.engine_metadata import read_metadata_file
 from ..formats.profiles import DEFAULT_BATCH, ProfileSpec
 from ..formats.report import Report
 from ..onnx_model.light_model import LightModel
@@ -106,7 +106,7 @@ def write_repository(
             if is_engine:
                 path = version / ("model.plan" if backend == "tensorrt" else "model.engine")
                 result = _write_engine(source, path, backend, settings)
-                interface = read_engine_metadata(path).model.interface
+                interface = read_metadata_file(path).model.interface
             else:
                 path, optimized = version / "fused.onnx", optimize_model(source, settings, to_serve=True)
                 result, interface = optimized.result, optimized.metadata.interface

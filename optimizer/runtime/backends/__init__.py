@@ -9,7 +9,7 @@ import numpy as np
 from trtfuse.plugins.launch.gpu import gpu_arch, require_gpu
 
 from ...errors import Error, Unsupported
-from ...formats.engine_metadata import metadata_path, read_engine_metadata
+from ...formats.engine_metadata import metadata_path, read_metadata_file
 from ...formats.interface import Interface, declared
 from ...formats.metadata import Metadata, read_metadata
 from ...onnx_model.cpu_runner import has_onnxruntime
@@ -65,7 +65,7 @@ def _stands_for_engine(result: Result, runtime: str | None, device: int) -> bool
 
 def _engine_of(result: Result) -> Path:
     assert result.engine_path is not None and result.report.engine is not None
-    if read_engine_metadata(result.engine_path).sha256 != result.report.engine["sha256"]:
+    if read_metadata_file(result.engine_path).sha256 != result.report.engine["sha256"]:
         raise Error(f"{result.engine_path} was replaced after this result was built; load it by its path instead")
     return result.engine_path
 
