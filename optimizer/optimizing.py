@@ -33,12 +33,10 @@ class Optimized:
     suits_packed_attention: bool
 
 
-def optimize_model(
-    model: LightModel, settings: Settings, *, to_serve: bool = False, paddings: Sequence[Padding] = ()
-) -> Optimized:
+def optimize_model(model: LightModel, settings: Settings, *, paddings: Sequence[Padding] = ()) -> Optimized:
     """The keyword arguments are those of `compile_model`. Raises `CheckFailed` if the graph differs from the source."""
     settings.progress("Fusing", 0, 0)
-    compiled = compile_model(model, settings, to_serve=to_serve, paddings=paddings)
+    compiled = compile_model(model, settings, paddings=paddings)
     result, report = compiled.model, compiled.report
     if _asks_nothing_new(compiled, settings):
         logger.info("the model is already optimized with these settings, so it stays as it is")
@@ -80,6 +78,8 @@ def _asks_nothing_new(compiled: Compiled, settings: Settings) -> bool:
     if earlier is None or settings.keep_fp32 or settings.samples or settings.before or settings.after:
         return False
     if (earlier.precision, earlier.varlen, earlier.target) != (now.precision, now.varlen, now.target):
+        return False
+    if earlier.interface.free_axes != now.interface.free_axes:  # an earlier release recorded them only for engines
         return False
     nodes = compiled.source.model.proto.graph.node
     is_jit = any(attribute.name == "aot" and not attribute.i for node in nodes for attribute in node.attribute)

@@ -119,7 +119,7 @@ class Candidates:
         varlen = earlier.varlen if earlier and settings.varlen == "off" else settings.varlen
         if self.toolchain.distribution == RTX and varlen == "inside":
             raise Unsupported("varlen inside needs NonZero, which TensorRT-RTX lacks; use varlen packed")
-        return optimize_model(self.source, settings, to_serve=True, paddings=paddings)
+        return optimize_model(self.source, settings, paddings=paddings)
 
     def _build(self, name: str, graph: Optimized, model: LightModel, metadata: Metadata, settings: Settings) -> Built:
         """Build and verify one engine. `model` and `metadata` are `graph` in the form that TensorRT gets."""
@@ -136,7 +136,9 @@ class Candidates:
         facts, self.timings = run_builder(model, job, path, self.timings, settings.progress)
         described = describe_engine(path, metadata, job, facts, settings.jit)
         metadata_path(path).write_bytes(json_bytes(described.to_dict()))
-        report = replace(graph.result.report, engine=described.to_dict(), built=name, notes=[])
+        report = replace(
+            graph.result.report, engine=described.to_dict(), built=name, notes=[*graph.result.report.notes]
+        )
         not_run = self.toolchain.why_not_run() if gpu_arch() else None
         if self._runs_engines:
             try:

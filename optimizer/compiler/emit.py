@@ -1,6 +1,7 @@
 """Write a graph as a self-contained ONNX model, with its fused ops' functions and its source's metadata."""
 
 import contextlib
+from collections import defaultdict
 
 import numpy as np
 import onnx
@@ -12,12 +13,14 @@ from trtfuse.passes.ir.declined import Declined
 from trtfuse.passes.ir.graph import Graph
 from trtfuse.passes.ir.packing import CU_SEQLENS
 from trtfuse.passes.ir.serde import all_nodes, to_proto
+from trtfuse.passes.ir.signature import Axis
 from trtfuse.passes.ir.traversal import ancestors
 from trtfuse.plugins.ops.base import DOMAIN, DOMAIN_VERSION, OPSET
 from trtfuse.plugins.ops.catalog import OPS
 
 from ..formats.metadata import KEY, version
 from ..onnx_model.light_model import LightModel
+from .infer_interface import axis_name
 
 _IR_VERSION = 11  # that of opset 23
 
@@ -26,10 +29,11 @@ def export(graph: Graph, source: LightModel, token_outputs: dict[str, Tokens]) -
     outputs = source.proto.graph.output
     model = _export(graph, source, [info.name for info in outputs], graph.outputs)
     is_packed_now = graph.packing and CU_SEQLENS not in {given.name for given in source.inputs}
+    ambiguous = _ambiguous_names(graph)
     for info, tensor in zip(outputs, graph.outputs):
         if is_packed_now and (tokens := token_outputs.get(info.name)):
             info = _info(info.name, tokens.dtype, ["tokens", *tokens.rest])
-        elif graph.probes and (is_packed_now or not info.type.tensor_type.HasField("shape")):
+        elif graph.probes and (is_packed_now or _is_misdeclared(graph, tensor, info, ambiguous)):
             with contextlib.suppress(Declined):
                 shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*graph.shapes(tensor))]
                 info = _info(info.name, graph.dtype(tensor), shape)
@@ -57,9 +61,14 @@ def _export(graph: Graph, origin: LightModel, names: list[str], outputs: list[gs
     weights = to_proto(gs.Graph(ancestors(outputs), graph.inputs, outputs), names, into=model.graph)
 
     declared = {info.name: info for info in source.graph.input}
+    ambiguous = _ambiguous_names(graph)
     for tensor in graph.inputs:
         if graph.packing:
             model.graph.input.append(_info(tensor.name, tensor.dtype, [dim or None for dim in tensor.shape]))
+        elif ambiguous.intersection(tensor.shape or ()):
+            dims = zip(tensor.shape, graph.signature.input(tensor.name).dims)
+            shape = [f"{dim}_{axis_name(axis)}" if isinstance(axis, Axis) else dim for dim, axis in dims]
+            model.graph.input.append(_info(tensor.name, tensor.dtype, shape))
         else:
             model.graph.input.append(declared[tensor.name])
 
@@ -69,6 +78,26 @@ def _export(graph: Graph, origin: LightModel, names: list[str], outputs: list[gs
     for domain in dict.fromkeys(["", *(domain for domain, _ in used)]):
         model.opset_import.add(domain=domain, version=versions.get(domain, 1))
     return LightModel(model, weights, origin.files)
+
+
+def _ambiguous_names(graph: Graph) -> set[str]:
+    """The names that the source gives to axes that can differ. TensorRT would take those axes for equal."""
+    axes = defaultdict(set)
+    for tensor, spec in () if graph.packing else zip(graph.inputs, graph.signature.inputs):
+        for name, axis in zip(tensor.shape, spec.dims):
+            axes[name].add(axis)
+    return {name for name, named in axes.items() if name and len(named) > 1}
+
+
+def _is_misdeclared(graph: Graph, tensor: gs.Tensor, info: onnx.ValueInfoProto, ambiguous: set[str]) -> bool:
+    """Whether an output has no shape, an ambiguous one, or a fixed size from the example that it was exported with."""
+    declared = info.type.tensor_type
+    if not declared.HasField("shape") or any(dim.dim_param in ambiguous for dim in declared.shape.dim):
+        return True
+    with contextlib.suppress(Declined):
+        sizes = zip(declared.shape.dim, zip(*graph.shapes(tensor)))
+        return any(dim.dim_value > 0 and set(probed) != {dim.dim_value} for dim, probed in sizes)
+    return False
 
 
 def _info(name: str, dtype: np.dtype, shape: list[int | str | None]) -> onnx.ValueInfoProto:

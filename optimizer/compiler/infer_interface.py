@@ -7,14 +7,15 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from trtfuse.passes.analysis.dims import Dim, dims
 from trtfuse.passes.analysis.tokens import Tokens
 from trtfuse.passes.ir.declined import Declined
+from trtfuse.passes.ir.dims import Dim, dims
 from trtfuse.passes.ir.graph import Graph
-from trtfuse.passes.ir.packing import CU_SEQLENS, MAX_SEQLEN, Packing
+from trtfuse.passes.ir.packing import CU_SEQLENS, MAX_SEQLEN
 from trtfuse.passes.ir.serde import CAPTURES
 from trtfuse.passes.ir.signature import Axis, Input, InputRole, Signature
 from trtfuse.passes.ir.traversal import ancestors
+from trtfuse.passes.varlen.remove_padding import Removal
 
 from ..formats.interface import TOKENS, DimExpr, Interface, TensorSpec, declared
 
@@ -25,7 +26,16 @@ def padded_interface(graph: Graph, outputs: Sequence[onnx.ValueInfoProto]) -> In
     """The interface of a graph whose padding has not been removed."""
     signature = graph.signature
     described = [_output(graph, tensor, said) for tensor, said in zip(graph.outputs, declared(outputs))]
-    return Interface(input_tensors(signature), described, signature.longest, paddings=list(signature.paddings))
+    limits = {axis_name(axis): size for axis, size in signature.limits.items()}
+    return Interface(
+        input_tensors(signature), described, signature.longest, paddings=list(signature.paddings), limits=limits
+    )
+
+
+def axis_limits(interface: Interface) -> dict[Axis, int]:
+    """The limit of each sequence axis of a stored interface."""
+    names = {size for spec in interface.padded_inputs or interface.inputs for size in spec.shape or ()}
+    return {_axis(name): limit for name in names if isinstance(name, str) and (limit := interface.limit(name))}
 
 
 def input_tensors(signature: Signature) -> list[TensorSpec]:
@@ -35,6 +45,7 @@ def input_tensors(signature: Signature) -> list[TensorSpec]:
             spec.dtype.name,
             [axis_name(d) if isinstance(d, Axis) else d for d in spec.dims],
             spec.limit or None,
+            list(spec.marks) if spec.role == "ids" else [],
         )
         for spec in signature.inputs
     ]
@@ -46,15 +57,18 @@ def padded_signature(interface: Interface) -> Signature:
     for tensor in interface.padded_inputs or interface.inputs:
         shape = tuple(_axis(size) if isinstance(size, str) else size or 1 for size in tensor.shape or ())
         padding = next((padding for padding in interface.paddings if padding.input == tensor.name), None)
-        role: InputRole = (
-            "ids" if tensor.limit else "mask" if padding or np.dtype(tensor.dtype).kind in "iub" else "data"
-        )
-        marks = (padding.value,) if padding and tensor.limit else ()
+        role: InputRole = "opaque" if np.dtype(tensor.dtype).kind in "iub" else "data"
+        if tensor.limit or padding:
+            role = "ids" if tensor.limit else "mask"
+        marks = tuple(dict.fromkeys([padding.value, *tensor.marks] if padding and tensor.limit else tensor.marks))
         inputs.append(Input(tensor.name, np.dtype(tensor.dtype), shape, role, tensor.limit or 0, marks))
-    return Signature(inputs, interface.longest, list(interface.paddings))
+    return Signature(inputs, interface.longest, list(interface.paddings), assumes=interface.assumes)
 
 
-def packed_interface(padded: Interface, packing: Packing, token_outputs: Mapping[str, Tokens]) -> Interface:
+def packed_interface(padded: Interface, removal: Removal, token_outputs: Mapping[str, Tokens]) -> Interface:
+    packing = removal.packing
+    assert packing is not None
+
     def packed(tensor: TensorSpec, orders: Mapping[str, list[int]]) -> TensorSpec:
         if tensor.name not in orders or tensor.shape is None:
             return tensor
@@ -64,8 +78,16 @@ def packed_interface(padded: Interface, packing: Packing, token_outputs: Mapping
     inputs += [TensorSpec(CU_SEQLENS, "int32", ["batch+1"]), TensorSpec(MAX_SEQLEN, "int32", ["seq"])]
     orders = {name: tokens.order for name, tokens in token_outputs.items()}
     outputs = [packed(tensor, orders) for tensor in padded.outputs]
+    fills = {spec.name: [*map(str, map(float, fill))] for spec, fill in zip(outputs, removal.output_fills) if any(fill)}
     return replace(
-        padded, inputs=inputs, outputs=outputs, packing=packing, token_outputs=orders, padded_inputs=padded.inputs
+        padded,
+        inputs=inputs,
+        outputs=outputs,
+        packing=packing,
+        token_outputs=orders,
+        padded_inputs=padded.inputs,
+        mixes_rows=removal.mixes_rows,
+        fills=fills,
     )
 
 

@@ -7,6 +7,7 @@ from trtfuse.passes.canonicalize.activations import canonical_activations
 from trtfuse.passes.canonicalize.broadcasts import delay_broadcasts
 from trtfuse.passes.canonicalize.collapse_layouts import collapse_layouts
 from trtfuse.passes.canonicalize.decompose import expand_products
+from trtfuse.passes.canonicalize.fold_sizes import fold_sizes
 from trtfuse.passes.canonicalize.norms import canonical_norms
 from trtfuse.passes.canonicalize.pick_early import pick_early
 from trtfuse.passes.canonicalize.shape_reads import resolve_shape_reads
@@ -31,6 +32,8 @@ FUSION = [
     Pass("simplify", simplify, only_respells=True),
     Pass("expand-products", expand_products, only_respells=True),
     Pass("resolve-shapes", resolve_shape_reads, only_respells=True),
+    Pass("simplify", simplify, only_respells=True),
+    Pass("fold-sizes", fold_sizes, only_respells=True),
     Pass("simplify", simplify, only_respells=True),
     Pass("norms", canonical_norms, only_respells=True),
     Pass("attention", fuse_attention),

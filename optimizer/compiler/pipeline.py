@@ -1,22 +1,25 @@
 """Take one model through the stages: fuse -> unpad -> narrow -> finish. Each returns what the next one takes."""
 
-import logging
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from trtfuse.passes.analysis.dims import axis_sizes
 from trtfuse.passes.analysis.padding_reach import free_axes
 from trtfuse.passes.analysis.probe_setup import DEFAULT_LONGEST, probe_as, set_up_probes
 from trtfuse.passes.analysis.tokens import Tokens, tokens_of
 from trtfuse.passes.canonicalize.contrib import expand_contrib
 from trtfuse.passes.canonicalize.simplify import simplify
 from trtfuse.passes.canonicalize.widen import coarsest_step, precision_of, widen
+from trtfuse.passes.ir.assumptions import Assumptions
+from trtfuse.passes.ir.dims import axis_sizes
 from trtfuse.passes.ir.graph import Graph
 from trtfuse.passes.ir.signature import SEQ, Padding
+from trtfuse.passes.lower.bytes import has_bytes, widen_bytes
+from trtfuse.passes.lower.length_guard import guard_lengths
 from trtfuse.passes.lower.nan_guards import delay_nan_guards
 from trtfuse.passes.lower.native import lower
 from trtfuse.passes.lower.native_packed_attention import suits_packed_attention
-from trtfuse.passes.varlen.remove_padding import CannotPack, obstacle, remove_padding
+from trtfuse.passes.varlen.remove_padding import CANNOT_PACK, CannotPack, Removal, plan_removal, remove_padding
 from trtfuse.plugins.ops.catalog import count_families, fused_op
 
 from ..errors import Error, Unsupported
@@ -26,35 +29,21 @@ from ..formats.report import Report
 from ..onnx_model.light_model import LightModel
 from ..onnx_model.normalize import import_graph
 from ..options import Settings
+from .caveats import assumptions_in_words, padding_notes, shape_notes
 from .emit import export
-from .infer_interface import packed_interface, padded_interface, padded_signature, pads_again
+from .infer_interface import axis_limits, packed_interface, padded_interface, padded_signature, pads_again
 from .narrowing import narrow_graph
 from .pass_list import FUSION, PASS_NAMES
 from .pass_manager import PassManager
 from .samples import read_samples
 from .stages import Compiled, Fused, Narrowed, Source, Unpadded
 
-logger = logging.getLogger(__name__)
-
 
 def compile_model(
-    model: LightModel,
-    settings: Settings,
-    *,
-    to_serve: bool = False,
-    paddings: Sequence[Padding] = (),
-    packed_attention: bool = False,
+    model: LightModel, settings: Settings, *, paddings: Sequence[Padding] = (), packed_attention: bool = False
 ) -> Compiled:
-    """Run all the stages. The keyword arguments go to `unpad`, `fuse` and `finish`."""
-    fused = fuse(model, settings, paddings=paddings)
-    try:
-        unpadded = unpad(fused, settings, to_serve=to_serve)
-    except Unsupported as error:
-        if not settings.pack_if_possible:
-            raise
-        logger.info("starting again with padding, since packing failed part of the way: %s", error)
-        settings = replace(settings, pack_if_possible=False)
-        unpadded = unpad(fuse(model, settings, paddings=paddings), settings, to_serve=to_serve)
+    """Run all the stages. The keyword arguments go to `fuse` and `finish`."""
+    unpadded = unpad(fuse(model, settings, paddings=paddings), settings)
     return finish(narrow(unpadded, settings), settings, packed_attention=packed_attention)
 
 
@@ -78,15 +67,16 @@ def fuse(model: LightModel, settings: Settings, *, paddings: Sequence[Padding] =
     passes.run(graph, "expand-contrib", expand_contrib)
     passes.run(graph, "widen", lambda graph: widen(graph, output_types))
 
-    is_unpadded = earlier is not None and earlier.varlen != "off"
-    if earlier and is_unpadded:  # the fusions need padded probes, and have run already
-        interface, shortest, token_outputs = earlier.interface, 1, {}
+    packable: Removal | CannotPack | None
+    if earlier and earlier.varlen != "off":  # the fusions need padded probes, and have run already
+        interface, shortest, token_outputs, packable = earlier.interface, 1, {}, None
         probe_as(graph, padded_signature(interface), interface.packing)
     else:
         known = earlier.interface if earlier else None
         # An earlier run's fusions are only known to hold up to the length that it probed.
-        set_up_probes(graph, (known and known.longest) or max(DEFAULT_LONGEST, longest, sizes.longest))
+        set_up_probes(graph, max(DEFAULT_LONGEST, longest, sizes.longest), axis_limits(known) if known else None)
         graph.signature.paddings += known.paddings if known else paddings
+        graph.signature.assumes = known.assumes if known else Assumptions()
         shortest = axis_sizes(graph, SEQ)[0] if SEQ in graph.signature.axes else 1
         for step in FUSION:
             if step.name not in settings.skip:
@@ -94,6 +84,10 @@ def fuse(model: LightModel, settings: Settings, *, paddings: Sequence[Padding] =
         graph = passes.run_user_passes(graph, settings.after)
         token_outputs = _token_outputs(graph, model)
         interface = padded_interface(graph, model.proto.graph.output)
+        try:
+            packable = plan_removal(graph, packed_inputs=True)
+        except CannotPack as error:
+            packable = error.with_traceback(None)
 
     sizes.check(graph.signature)
     source = Source(
@@ -112,34 +106,33 @@ def fuse(model: LightModel, settings: Settings, *, paddings: Sequence[Padding] =
         passes=replace(passes, token_outputs=token_outputs),
         interface=interface,
         counts=count_families(op for node in graph.nodes() if (op := fused_op(node.domain, node.op))),
-        varlen_applies=is_unpadded or obstacle(graph) is None,
+        packable=packable,
     )
 
 
-def unpad(fused: Fused, settings: Settings, *, to_serve: bool = False) -> Unpadded:
-    """Remove padding as `settings.varlen` asks.
-
-    With `to_serve`, also find the axes along which a runtime may pad or split a batch. That runs the whole graph.
-    """
-    graph, interface = fused.graph, fused.interface
-    if fused.source.varlen != "off":
+def unpad(fused: Fused, settings: Settings) -> Unpadded:
+    """Remove padding as `settings.varlen` asks, and find the axes along which a runtime may pad or split a batch."""
+    graph, interface, packable = fused.graph, fused.interface, fused.packable
+    if packable is None:
         return Unpadded(fused, fused.source.varlen, interface)
-    if settings.varlen == "packed" or settings.pack_if_possible:
-        try:
-            fused.passes.run(graph, "remove-padding", lambda graph: remove_padding(graph, packed_inputs=True))
-        except CannotPack as error:
-            if not settings.pack_if_possible:
-                raise
-            logger.info("the model keeps its padding: %s", error)
-            graph.remove_dead_nodes()
-        else:
-            assert graph.packing is not None
-            return Unpadded(fused, "packed", packed_interface(interface, graph.packing, fused.source.token_outputs))
-    if to_serve:
-        interface = replace(interface, free_axes=free_axes(graph))
-    if settings.varlen == "inside":
-        fused.passes.run(graph, "remove-padding", lambda graph: remove_padding(graph, packed_inputs=False))
-    return Unpadded(fused, settings.varlen, interface)
+    if isinstance(packable, CannotPack) and settings.varlen == "packed":
+        raise packable
+    # A server could not batch the requests of a model that mixes rows, so packing it would gain little.
+    wants_packed = settings.pack_if_possible and isinstance(packable, Removal) and not packable.mixes_rows
+    if isinstance(packable, Removal) and (settings.varlen == "packed" or wants_packed):
+        interface = packed_interface(interface, packable, fused.source.token_outputs)
+        return Unpadded(fused, "packed", interface, _remove_padding(fused, packable))
+    axes, assumes = free_axes(graph, packable.reach if isinstance(packable, Removal) else None)
+    graph.signature.assumes |= assumes
+    notes = _remove_padding(fused, plan_removal(graph, packed_inputs=False)) if settings.varlen == "inside" else []
+    return Unpadded(fused, settings.varlen, replace(interface, free_axes=axes), notes)
+
+
+def _remove_padding(fused: Fused, removal: Removal) -> list[str]:
+    """Returns the notes for the report."""
+    notes = padding_notes(fused, removal)
+    fused.passes.run(fused.graph, "remove-padding", functools.partial(remove_padding, removal=removal))
+    return notes
 
 
 def narrow(unpadded: Unpadded, settings: Settings) -> Narrowed:
@@ -162,7 +155,8 @@ def finish(narrowed: Narrowed, settings: Settings, *, packed_attention: bool = F
     With `packed_attention`, the native target uses TensorRT's own packed attention op where it can.
     """
     unpadded, fused = narrowed.unpadded, narrowed.unpadded.fused
-    graph, source, interface = fused.graph, fused.source, unpadded.interface
+    graph, source = fused.graph, fused.source
+    interface = replace(unpadded.interface, assumes=source.signature.assumes)
     casts = sum(graph.is_activation(node.outputs[0]) for node in graph.nodes("Cast"))
     target, could_pack_attention = "native" if settings.target == "native" else "plugin", False
     if target == "native":
@@ -170,6 +164,10 @@ def finish(narrowed: Narrowed, settings: Settings, *, packed_attention: bool = F
             fused.passes.run(graph, "nan-guards", delay_nan_guards)
         could_pack_attention = any(suits_packed_attention(graph, node) for node in graph.nodes())
         fused.passes.run(graph, "lower", lambda graph: lower(graph, packed_attention))
+    if has_bytes(graph):
+        fused.passes.run(graph, "widen-bytes", widen_bytes)
+    if source.signature.needs_limit:
+        fused.passes.run(graph, "guard-lengths", guard_lengths)
     if graph.packing:
         interface = replace(interface, pads_again=pads_again(graph))
     for node in graph.nodes():
@@ -193,6 +191,10 @@ def finish(narrowed: Narrowed, settings: Settings, *, packed_attention: bool = F
         kept_fp32=narrowed.kept_wide,
         ranges_from=narrowed.ranges_from,
         passes=fused.passes.records,
+        notes=[*unpadded.notes, *shape_notes(source)],
+        explicit_biases=graph.explicit_biases,
+        assumes=assumptions_in_words(interface),
+        varlen_obstacle=None if fused.varlen_applies else str(fused.packable).removeprefix(CANNOT_PACK),
     )
     return Compiled(source, graph, model, metadata, report, could_pack_attention)
 

@@ -3,11 +3,12 @@
 The graph is edited in place, so pass each of these on only once. `Source` does not hold the graph and stays valid.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trtfuse.passes.analysis.tokens import Tokens
 from trtfuse.passes.ir.graph import Graph
 from trtfuse.passes.ir.signature import Signature
+from trtfuse.passes.varlen.remove_padding import CannotPack, Removal
 
 from ..formats.interface import Interface
 from ..formats.metadata import Metadata
@@ -44,7 +45,11 @@ class Fused:
     passes: PassManager
     interface: Interface
     counts: dict[str, int]
-    varlen_applies: bool
+    packable: Removal | CannotPack | None  # whether the inputs can be packed. None if padding is removed already.
+
+    @property
+    def varlen_applies(self) -> bool:
+        return not isinstance(self.packable, CannotPack)
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,7 @@ class Unpadded:
     fused: Fused
     varlen: str
     interface: Interface
+    notes: list[str] = field(default_factory=list)  # for the report
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ def run_user_pass(graph: Graph, user_pass: UserPass) -> Graph:
             node.name, node.domain = node.name or f"{name}_{index}", node.domain or ""
     stale = [reader for node in nodes for tensor in (*node.inputs, *node.outputs) for reader in tensor.outputs]
     result = Graph(gs.Graph([*nodes, *stale], surgeon.inputs, surgeon.outputs), origins)
-    result.missed = graph.missed
+    result.missed, result.explicit_biases = graph.missed, graph.explicit_biases
     if graph.probes:
         probe_as(result, graph.signature, like=graph)
     return result

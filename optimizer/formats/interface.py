@@ -7,9 +7,11 @@ from typing import Annotated
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import msgspec
+import numpy as np
 import onnx
 from onnx import helper
 
+from trtfuse.passes.ir.assumptions import Assumptions
 from trtfuse.passes.ir.packing import Packing
 from trtfuse.passes.ir.signature import Padding
 
@@ -25,6 +27,7 @@ class TensorSpec:
     dtype: str
     shape: list[DimExpr] | None
     limit: Positive | None = None  # for ids: the number of rows in their table
+    marks: list[int] = field(default_factory=list)  # for ids: those that the model compares them with
 
     def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...] | None:
         if self.shape is None or None in self.shape:
@@ -49,6 +52,22 @@ class Interface:
     paddings: list[Padding] = field(default_factory=list)
     padded_inputs: list[TensorSpec] = field(default_factory=list)  # the source's, if `inputs` are packed
     pads_again: bool = True  # whether a packed model lays activations out as [batch, seq, ...] anywhere
+    limits: dict[str, Positive] = field(default_factory=dict)  # like `longest`, for further axes such as "seq1"
+    assumes: Assumptions = field(default_factory=Assumptions)
+    mixes_rows: bool = False  # whether a packed model's sequences affect one another on purpose
+    # For each packed output that the source sets at padding: those values, as text since JSON has no infinity.
+    fills: dict[str, list[str]] = field(default_factory=dict)
+
+    def limit(self, axis: str) -> int | None:
+        """The longest size of a sequence axis."""
+        return self.limits.get(axis, self.longest) if axis.startswith("seq") else None
+
+    def fill(self, output: str, like: tuple[int, ...]) -> np.ndarray | int:
+        """A packed output's values at a padded token, whose own values have the shape `like`."""
+        if output not in self.fills:
+            return 0
+        values = np.array(self.fills[output], np.float64)
+        return values.reshape(like if values.size > 1 else ())
 
 
 def declared(infos: Sequence[onnx.ValueInfoProto]) -> list[TensorSpec]:

@@ -85,7 +85,7 @@ class ProfileSpec:
         """The longest sequence that the user asked for, or 0."""
         lengths = [found.most for found in self.ranges["seq"]]
         for name, (_, _, largest) in self.shapes.items():
-            seq_axis = 0 if name == MAX_SEQLEN else 1
+            seq_axis = 0 if name == MAX_SEQLEN else 1  # which of the others are dynamic is not known yet
             if seq_axis < len(largest):
                 lengths.append(largest[seq_axis])
         return max(lengths, default=0)
@@ -109,10 +109,21 @@ class ProfileSpec:
             axes = defaults | {axis: found[index % len(found)] for axis, found in self.ranges.items() if found} | named
             axes.setdefault(TOKENS, Range(*map(operator.mul, axes["batch"], axes["seq"])))
             for size in (size for spec in interface.inputs for size in spec.shape or () if isinstance(size, str)):
-                axes.setdefault(size.removesuffix("+1"), axes.get(size.rstrip("+0123456789"), axes["batch"]))
+                axis = size.removesuffix("+1")
+                if axis not in axes:
+                    axes[axis] = self._further_axis(axis, axes, interface)
             points = [{axis: found[i] for axis, found in axes.items()} for i in range(3)]
             profiles.append({spec.name: [list(spec.shape_at(at) or ()) for at in points] for spec in interface.inputs})
         return profiles
+
+    def _further_axis(self, axis: str, axes: Mapping[str, Range], interface: Interface) -> Range:
+        """A second set of tokens follows `--seq` if that is given. Any other axis goes up to its own limit."""
+        if (limit := interface.limit(axis)) is None:
+            return axes["batch"]
+        holds_tokens = any(spec.limit and axis in (spec.shape or ()) for spec in interface.inputs)
+        if holds_tokens and self.ranges["seq"]:
+            return Range(*(min(size, limit) for size in axes["seq"]))
+        return default_seq(limit) if holds_tokens else default_seq(limit)._replace(most=limit)
 
     def _named_axes(self, interface: Interface) -> dict[str, Range]:
         specs = {spec.name: spec.shape or [] for spec in interface.inputs}
@@ -133,7 +144,7 @@ class ProfileSpec:
                 if axes.setdefault(axis, found) != found or self.ranges.get(axis):
                     raise Error(f"the {axis} axis of {name!r} is given two ranges; the inputs that share it need one")
                 if axis.startswith("seq"):
-                    _require_length(found.most, interface.longest)
+                    _require_length(found.most, interface.limit(axis))
         return axes
 
 

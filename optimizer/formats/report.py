@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from trtfuse.passes.ir.declined import Missed
+from trtfuse.passes.ir.declined import ExplicitBias, Missed
 
 from ..files import PathLike, json_bytes, write_bytes
 
@@ -37,7 +37,7 @@ class KeptWide:
     """A tensor that stays in fp32."""
 
     tensor: str
-    peak: float | None  # the largest value measured, or None if the user asked for it or it is infinite
+    peak: float | None  # the largest value measured, or None if it is kept for another reason or is infinite
 
     def __post_init__(self) -> None:
         if self.peak is not None and not math.isfinite(self.peak):
@@ -66,6 +66,9 @@ class Report:
     built: str | None = None  # which of the candidate engines it is
     race: dict[str, Any] | None = None  # their times, for target fastest
     notes: list[str] = field(default_factory=list)  # what was passed over or not run, and why
+    explicit_biases: list[ExplicitBias] = field(default_factory=list)  # attention whose mask has no name
+    assumes: list[str] = field(default_factory=list)  # what `load` enforces, in words
+    varlen_obstacle: str | None = None  # why the inputs cannot be packed, if they cannot
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain values, ready for JSON."""

@@ -1,5 +1,6 @@
 """Read an `Interface` from stored JSON. msgspec checks the types, and this module that the parts fit together."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import fields
@@ -8,11 +9,12 @@ from typing import Any
 import msgspec
 from onnx import helper
 
+from trtfuse.passes.ir.assumptions import Assumptions
 from trtfuse.passes.ir.packing import CU_SEQLENS, MAX_SEQLEN, Packing
 
 from .interface import TOKENS, Interface
 
-_OPTIONAL_KEYS = {"pads_again"}  # the first files of format 1 lack it
+_OPTIONAL_KEYS = {"pads_again", "limits", "assumes", "mixes_rows", "fills"}  # earlier files of format 1 lack them
 _AXIS = re.compile(r"(batch|seq)[0-9]*|tokens")
 _DTYPES = {helper.tensor_dtype_to_np_dtype(code).name for code in helper.get_all_tensor_dtypes()}
 
@@ -26,6 +28,10 @@ def read_interface(stored: Mapping[str, Any]) -> Interface:
     source_inputs = {tensor.name for tensor in interface.padded_inputs or interface.inputs}
     _require(all(padding.input in source_inputs for padding in interface.paddings), "`paddings` names no input")
     _require(set(interface.free_axes) <= {"batch", "seq"}, "`free_axes` may only hold batch and seq")
+    assumed = {*interface.assumes.binary_masks, *interface.assumes.pad_ids}
+    _require(assumed <= source_inputs, "`assumes` names no input")
+    _require(bool(interface.paddings) or interface.assumes == Assumptions(), "`assumes` needs `paddings`")
+    _check_fills(interface)
     if interface.packing:
         _check_packing(interface, interface.packing)
     else:
@@ -45,6 +51,14 @@ def _check_tensors(interface: Interface) -> None:
             factors = re.split(r"[*+]", size) if isinstance(size, str) else []
             is_known = all(factor in axes or factor.isdecimal() for factor in factors)
             _require(is_known, f"output {tensor.name!r} has the size {size!r}, which the inputs do not determine")
+
+
+def _check_fills(interface: Interface) -> None:
+    shapes = {tensor.name: tensor.shape or [] for tensor in interface.outputs}
+    for name, texts in interface.fills.items():
+        _require(name in interface.token_outputs and name in shapes, "`fills` names no packed output")
+        width = math.prod(size for size in shapes[name] if isinstance(size, int))
+        _require(len([float(text) for text in texts]) in (1, width), f"`fills` do not fit output {name!r}")
 
 
 def _check_packing(interface: Interface, packing: Packing) -> None:

@@ -108,7 +108,7 @@ def write_repository(
                 result = _write_engine(source, path, backend, settings)
                 interface = read_metadata_file(path).model.interface
             else:
-                path, optimized = version / "fused.onnx", optimize_model(source, settings, to_serve=True)
+                path, optimized = version / "fused.onnx", optimize_model(source, settings)
                 result, interface = optimized.result, optimized.metadata.interface
                 result.save(path)
             if backend == "python":

@@ -1,22 +1,31 @@
 """Recognize the bias on attention's scores as padding, a band (causal or a window), and a relative-position bias.
 
 A bias that is recognized is "named": the fused op computes it from a few attributes, and needs no [seq, seq] tensor.
+That takes proof. The bias may read one input, only to ask whether the key or the query is padding, and may read
+positions only as `key - query`. It is then one row of numbers, by distance, which is read off.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
+from ..dependence.by_distance import Grid
+from ..dependence.context import Premises, broadcast
+from ..dependence.element import HIDDEN, Element, Source, Token, Value, cases, combine, given, number
+from ..dependence.tracer import Tracer
+from ..ir.declined import Declined
 from ..ir.graph import Graph, ProbedShapes
-from ..ir.probe import Probe
+from ..ir.identity import IdentitySet
 from ..ir.signature import Padding
-from ..ir.traversal import Level
+from ..ir.traversal import Level, ancestors, is_op
 
-HIDDEN = -9000.0  # exporters fill with -1e4 or less, and a bias by position may be added to that
 _ZERO = 1e-6
+_FARTHEST = 1 << 20  # no sequence is longer
 
 
 @dataclass(frozen=True)
@@ -25,70 +34,124 @@ class Mask:
     before: int = -1
     after: int = -1
     relative: np.ndarray | None = None  # [heads, 2 * reach + 1]
+    needs_binary: bool = False  # it equals the bias only if the mask input holds 0 and 1
+    needs_limit: bool = False  # it equals the bias only up to the longest length
+    is_exact: bool = True  # it equals the bias for padded queries too
 
 
-@dataclass(frozen=True)
-class _Sample:
-    """The bias at one probe, under one guess of the padding. All broadcast to [batch, heads, queries, keys]."""
+class _Cases(NamedTuple):
+    """The bias for each kind of query and key."""
 
-    bias: np.ndarray
-    real_key: np.ndarray
-    real_query: np.ndarray
-    ahead: np.ndarray  # key - query
-
-    @property
-    def visible(self) -> np.ndarray:
-        return self.bias > HIDDEN
+    real: Value
+    padded_key: Value
+    padded_query: Value
+    both_padded: Value
 
 
-def name_mask(graph: Graph, bias: gs.Tensor, scores: ProbedShapes) -> Mask | None:
-    """The `Mask` that equals the 4-D `bias` at every probe, or None if there is none."""
-    # A bias that reads ids or a mask, yet hides no padding, only looks constant because of what the probes drew.
-    guesses = paddings(graph, scores) if graph.levels.of(bias) == Level.IDS else [None]
-    for padding in guesses:
-        samples = [_sample(graph, probe, bias, shape, padding) for probe, shape in zip(graph.probes, scores)]
-        if all(map(_hides_padding, samples[:3])) and (mask := _fit(samples, padding, heads=scores[0][1])):
-            return mask
-    return None
+class _Scores:
+    """Traces tensors that broadcast to [batch, heads, queries, keys], under one guess of how padding is marked."""
+
+    def __init__(self, graph: Graph, shapes: ProbedShapes, premises: Premises, distances: np.ndarray) -> None:
+        self.tracer = tracer = Tracer(graph, premises)
+        batch, *sizes = (tracer.size(probed) for probed in zip(*shapes))
+        row = tracer.row if batch == tracer.batch else tracer.variable(batch)
+        head, query, key = tracer.variables(tuple(sizes), row)
+        self.grid = tracer.grid = Grid(head, query, key, shapes[0][1], distances)
+        self._index = row, head, query, key
+
+    def element(self, tensor: gs.Tensor) -> Element:
+        return self.tracer.element(tensor, broadcast(self._index, self.tracer.shape(tensor)))
+
+    def cases(self, tensor: gs.Tensor) -> _Cases:
+        element, (row, _, query, key) = self.element(tensor), self._index
+
+        def case(real_query: bool, real_key: bool) -> Value:
+            for_key = given(element, Token(row, key), is_real=real_key)
+            return self.tracer.value(given(for_key, Token(row, query), is_real=real_query))
+
+        return _Cases(case(True, True), case(True, False), case(False, True), case(False, False))
 
 
-def is_exact(graph: Graph, bias: gs.Tensor, scores: ProbedShapes, mask: Mask) -> bool:
-    """Whether `mask` also matches on padded queries. Exporters differ on a query that sees no key."""
-    sample = _sample(graph, graph.probes[0], bias, scores[0], mask.padding)
-    return mask.before < 0 and bool(sample.visible.any(-1).all())
+def name_mask(graph: Graph, bias: gs.Tensor, scores: ProbedShapes) -> Mask:
+    """The `Mask` that equals the 4-D `bias` for every input. Raises `Declined`, with the cause, if there is none."""
+    if graph.is_activation(bias):
+        raise Declined("it is computed from activations")
+    names, distances = [tensor.name for tensor in _inputs_read(graph, bias)], _distances(graph, bias, scores)
+    if len(names) > 1:
+        raise Declined(f"it reads the inputs {', '.join(names[:-1])} and {names[-1]}")
+    refusal = Declined(f"it reads {''.join(names)}, and not only to hide padded keys")
+    for premises in _guesses(graph, bias, scores) if names else [Premises()]:
+        traced = _Scores(graph, scores, premises, distances)
+        found = traced.cases(bias)
+        if premises.padding and not _hides_padding(found, premises.padding):
+            continue
+        if (table := traced.grid.table(found.real)) is None:
+            if Source.LENGTH in found.real.sources:
+                refusal = Declined("it changes with the length of the batch")
+            elif not found.real.sources.intersection(names):
+                refusal = Declined("it depends on positions, and not only on how far apart they are")
+            continue
+        mask = _from_table(table, distances, scores)
+        is_same = found.padded_query.equals(found.real) and found.both_padded.is_hidden
+        # Exporters differ on a padded query that sees no key, which takes a band.
+        is_exact = premises.padding is None or (is_same and mask.before < 0 and mask.after < 0)
+        return replace(mask, padding=premises.padding, needs_binary=premises.is_binary, is_exact=is_exact)
+    raise refusal
 
 
 def hidden_padding(graph: Graph, bias: gs.Tensor, scores: ProbedShapes) -> Padding | None:
-    """For a bias that has no name: the padding that it hides, if any."""
-    for padding in paddings(graph, scores):
-        samples = [_sample(graph, probe, bias, shape, padding) for probe, shape in zip(graph.probes[:3], scores)]
-        if all(map(_hides_padding, samples)) and any((s.visible & s.real_query).any() for s in samples):
+    """For a bias that has no name: the padding that it hides. None if it hides nothing, or two things alike."""
+    found: dict[tuple[str, int], Padding] = {}
+    distances = _distances(graph, bias, scores)
+    for premises in _guesses(graph, bias, scores):
+        padding = premises.padding
+        assert padding is not None
+        key = padding.input, padding.value
+        if key not in found and _hides_padding(_Scores(graph, scores, premises, distances).cases(bias), padding):
+            found[key] = padding
+    # An id may be hidden and still be a token, so a mask input outranks it.
+    by_mask = [padding for padding in found.values() if graph.signature.input(padding.input).role != "ids"]
+    best = by_mask or list(found.values())
+    return best[0] if len(best) == 1 else None
+
+
+def premises_to_hide(graph: Graph, bias: gs.Tensor, condition: gs.Tensor, scores: ProbedShapes) -> Premises | None:
+    """The premises under which `bias` hides each score where `condition` is not 0, if there are any. Both are 4-D."""
+    distances = _distances(graph, bias, scores)
+    for premises in [Premises(), *_guesses(graph, bias, scores)]:
+        traced = _Scores(graph, scores, premises, distances)
+
+        def is_hidden(holds: Value, value: Value, grid: Grid = traced.grid) -> Value:
+            where, table = grid.table(holds), grid.table(value)
+            by_distance = where is not None and table is not None and np.all((where == 0) | (table <= HIDDEN))
+            return number(bool(holds.is_zero or value.is_hidden or by_distance))
+
+        if all(case.low for case in cases(combine(is_hidden, traced.element(condition), traced.element(bias)))):
+            return premises
+    return None
+
+
+def padding_of(graph: Graph, mask: gs.Tensor) -> Padding | None:
+    """The input that a fused node's [batch, keys] mask stands for."""
+    for padding in () if graph.is_activation(mask) else _paddings(graph, mask, graph.shapes(mask)):
+        tracer = Tracer(graph, Premises(padding))
+        token = Token(tracer.row, tracer.variable(tracer.shape(mask)[1]))
+        element = tracer.element(mask, token[:2])
+        real, padded = (tracer.value(given(element, token, is_real=is_real)) for is_real in (True, False))
+        if real.is_constant and real.low and padded.is_zero:
             return padding
     return None
 
 
-def paddings(graph: Graph, scores: ProbedShapes) -> Iterator[Padding]:
-    """Yield each way in which an input with one element for each key could mark padding."""
-    for tensor, spec in zip(graph.inputs, graph.signature.inputs):
-        pairs = zip(graph.shapes(tensor), scores)
-        if all(len(own) > 1 and own[0] == s[0] and max(own[1:]) == np.prod(own[1:]) == s[-1] for own, s in pairs):
-            if spec.role == "mask":
-                yield from (Padding(spec.name), Padding(spec.name, inverted=True), Padding(spec.name, counted=True))
-            yield from (Padding(spec.name, mark) for mark in spec.marks)
-
-
-def real_at(graph: Graph, probe: Probe, padding: Padding) -> np.ndarray:
-    return padding.real(probe.value(_input(graph, padding)))
-
-
 def mask_tensor(graph: Graph, padding: Padding) -> gs.Tensor:
     """int32 [batch, seq], 0 at padding."""
-    tensor = _input(graph, padding)
+    tensor = graph.input(padding.input)
     if graph.rank(tensor) > 2:
         tensor = graph.add("Flatten", tensor, axis=1)
     if padding.value:
-        tensor = graph.add("Sub", tensor, graph.constant(padding.value, graph.dtype(tensor)))
-    real = tensor if graph.dtype(tensor).kind == "b" else graph.add("Cast", tensor, to=TensorProto.BOOL)
+        real = graph.add("Not", graph.add("Equal", tensor, graph.constant(padding.value, graph.dtype(tensor))))
+    else:
+        real = tensor if graph.dtype(tensor).kind == "b" else graph.add("Cast", tensor, to=TensorProto.BOOL)
     mask = graph.add("Cast", graph.add("Not", real) if padding.inverted else real, to=TensorProto.INT32)
     if padding.counted:
         columns = graph.add("Range", 0, graph.add("Squeeze", graph.add("Shape", mask, start=1), [0]), 1)
@@ -97,64 +160,98 @@ def mask_tensor(graph: Graph, padding: Padding) -> gs.Tensor:
     return mask
 
 
-def _input(graph: Graph, padding: Padding) -> gs.Tensor:
-    return next(tensor for tensor in graph.inputs if tensor.name == padding.input)
+def _writers(graph: Graph, tensor: gs.Tensor) -> list[gs.Node]:
+    """The nodes through which the inputs' values, as opposed to their shapes, reach the tensor."""
+    return ancestors([tensor], stop=lambda read: graph.levels.of(read) < Level.IDS)
 
 
-def _sample(graph: Graph, probe: Probe, bias: gs.Tensor, shape: Sequence[int], padding: Padding | None) -> _Sample:
-    batch, _, queries, keys = shape
-    real = real_at(graph, probe, padding) if padding else np.ones((batch, keys), bool)
-    real_query = real if queries == keys else np.asarray(real.any(1, keepdims=True))
-    ahead = np.arange(keys, dtype=np.int32) - np.arange(queries, dtype=np.int32)[:, None]
-    return _Sample(probe.value(bias), real[:, None, None, :], real_query[:, None, :, None], ahead)
+def _inputs_read(graph: Graph, tensor: gs.Tensor) -> list[gs.Tensor]:
+    read = IdentitySet([tensor, *(x for node in _writers(graph, tensor) for x in node.inputs)])
+    return [x for x in graph.inputs if x in read]
 
 
-def _hides_padding(sample: _Sample) -> bool:
-    return not (sample.visible & sample.real_query & ~sample.real_key).any()
+def _paddings(graph: Graph, tensor: gs.Tensor, scores: ProbedShapes) -> Iterator[Padding]:
+    """Each way in which an input that the tensor reads, and that has one element for each key, could mark padding."""
+    for read in _inputs_read(graph, tensor):
+        spec, pairs = graph.signature.input(read.name), zip(graph.shapes(read), scores)
+        if all(len(own) > 1 and own[0] == s[0] and max(own[1:]) == math.prod(own[1:]) == s[-1] for own, s in pairs):
+            if spec.role == "mask":
+                yield from (Padding(spec.name), Padding(spec.name, inverted=True), Padding(spec.name, counted=True))
+            elif spec.role == "ids":
+                yield from (Padding(spec.name, mark) for mark in spec.marks)
 
 
-def _fit(samples: Sequence[_Sample], padding: Padding | None, heads: int) -> Mask | None:
-    """Read the band and the relative table from the longest sample, then check them against every sample."""
-    longest = samples[-1]
-    seen = longest.visible & longest.real_query
-    distances = longest.ahead[np.broadcast_to(seen.any((0, 1)), longest.ahead.shape)]
-    if not distances.size or distances.min() > 0 or distances.max() < 0:
+def _guesses(graph: Graph, bias: gs.Tensor, scores: ProbedShapes) -> Iterator[Premises]:
+    """The weaker premise comes first. A mask that is compared with itself numbers documents, so it is not binary."""
+    compared = (node.inputs for node in _writers(graph, bias) if is_op(node, "Equal"))
+    numbers_documents = any(all(graph.levels.of(x) == Level.IDS for x in operands) for operands in compared)
+    for padding in _paddings(graph, bias, scores):
+        yield Premises(padding)
+        if graph.signature.input(padding.input).role == "mask" and not numbers_documents:
+            yield Premises(padding, is_binary=True)
+
+
+def _hides_padding(found: _Cases, padding: Padding) -> bool:
+    """Tokens that see one another are a second segment, and no padding. A padded query may see itself, though, and
+    may see everything where a reduction of the mask shows that it sees nothing else.
+    """
+    own = found.both_padded
+    sees_itself = isinstance(own.exact, np.ndarray) and (own.exact > HIDDEN).any(0).sum() == 1
+    is_unmasked = padding.input in own.sources and own.low <= HIDDEN
+    return found.padded_key.is_hidden and not found.real.is_hidden and (own.is_hidden or sees_itself or is_unmasked)
+
+
+def _distances(graph: Graph, bias: gs.Tensor, scores: ProbedShapes) -> np.ndarray:
+    """Every distance up to the longest length and up to any constant that could be a window, and then some far ones."""
+    reach = max(max(shape[2:]) for shape in scores) - 1
+    if len({shape[2:] for shape in scores}) == 1:
+        return np.arange(-reach, reach + 1)
+    for node in ancestors([bias], stop=lambda tensor: any(is_op(writer, "Shape") for writer in tensor.inputs)):
+        for tensor in node.inputs:
+            if isinstance(tensor, gs.Constant) and tensor.values.size == 1 and tensor.values.dtype.kind in "if":
+                value = abs(float(tensor.values.item()))
+                if value < _FARTHEST and (tensor.values.dtype.kind == "i" or node.op.startswith(("Less", "Greater"))):
+                    reach = max(reach, int(value) + 2)
+    far = np.unique(np.geomspace(reach + 1, 2 * _FARTHEST, 64).round().astype(np.int64))
+    return np.concatenate([-far[::-1], np.arange(-reach, reach + 1), far])
+
+
+def _from_table(table: np.ndarray, distances: np.ndarray, scores: ProbedShapes) -> Mask:
+    """Read a mask off the bias by head and distance: at all the distances, or else up to the longest length."""
+    table = np.broadcast_to(table.astype(np.float32), (scores[0][1], len(distances)))
+    is_static = len({shape[2:] for shape in scores}) == 1
+    if not is_static and (mask := _fit(table, distances)) and (mask.relative is None or _levels_off(mask, distances)):
+        return mask
+    possible = (-max(shape[2] for shape in scores) < distances) & (distances < max(shape[3] for shape in scores))
+    if (mask := _fit(table[:, possible], distances[possible])) is None:
+        raise Declined("the keys that it shows are not one band around the query")
+    return replace(mask, needs_limit=not is_static)
+
+
+def _levels_off(mask: Mask, distances: np.ndarray) -> bool:
+    """Whether the relative table ends where the distances still come one by one."""
+    assert mask.relative is not None
+    reach, middle = mask.relative.shape[1] // 2, len(distances) // 2
+    return middle + reach + 1 < len(distances) and distances[middle + reach + 1] == reach + 1
+
+
+def _fit(table: np.ndarray, distances: np.ndarray) -> Mask | None:
+    visible = table > HIDDEN
+    shown = distances[visible[0]]
+    if not (0 in shown and np.array_equal(visible.all(0), (shown[0] <= distances) & (distances <= shown[-1]))):
         return None
-    before = -int(distances.min()) if distances.min() > longest.ahead.min() else -1
-    after = int(distances.max()) if distances.max() < longest.ahead.max() else -1
-    is_flat = all((abs(s.bias[s.visible]) <= _ZERO).all() for s in samples)
-    mask = Mask(padding, before, after, None if is_flat else _table(longest, seen, heads))
-    return mask if all(_agrees(sample, mask) for sample in samples) else None
-
-
-def _table(sample: _Sample, seen: np.ndarray, heads: int) -> np.ndarray:
-    reach = int(abs(sample.ahead).max())
-    table = np.zeros((heads, 2 * reach + 1), np.float32)
-    shape = (len(seen), heads, *sample.ahead.shape)
-    for bias, known in zip(np.broadcast_to(sample.bias, shape), np.broadcast_to(seen, shape)):
-        table[:, sample.ahead[known[0]] + reach] = bias[:, known[0]]
-    while table.shape[1] > 1 and np.array_equal(table[:, [0, -1]], table[:, [1, -2]]):  # bucketed tables level off
-        table = table[:, 1:-1]
-    return table
-
-
-def _agrees(sample: _Sample, mask: Mask) -> bool:
-    visible = sample.real_key & ((mask.before < 0) | (-sample.ahead <= mask.before))
-    visible = visible & ((mask.after < 0) | (sample.ahead <= mask.after))
-    bias: np.ndarray | float = 0.0
-    if mask.relative is not None:
-        reach = mask.relative.shape[1] // 2
-        bias = mask.relative[:, np.clip(sample.ahead, -reach, reach) + reach]
-    with np.errstate(all="ignore"):
-        same = (visible == sample.visible) & (~visible | (abs(sample.bias - bias) <= _ZERO))
-    # Exporters disagree on what a padded query gives when it has no key to see.
-    counts = sample.real_query | (visible.any(-1, keepdims=True) & sample.visible.any(-1, keepdims=True))
-    return bool((same | ~counts).all())
-
-
-def padding_of(graph: Graph, mask: gs.Tensor) -> Padding | None:
-    """The input that a fused node's key mask stands for."""
-    for padding in paddings(graph, graph.shapes(mask)) if not graph.is_activation(mask) else ():
-        if all(np.array_equal(probe.value(mask) != 0, real_at(graph, probe, padding)) for probe in graph.probes):
-            return padding
-    return None
+    if np.isnan(table).any() or not np.array_equal(visible.all(0), visible.any(0)):
+        return None
+    before = -1 if shown[0] == distances[0] else -int(shown[0])
+    after = -1 if shown[-1] == distances[-1] else int(shown[-1])
+    if (before > 0 and -before - 1 not in distances) or (after > 0 and after + 1 not in distances):
+        return None  # the edge lies somewhere between two of the far distances
+    values = table[:, visible[0]]
+    if np.all(abs(values) <= _ZERO):
+        return Mask(before=before, after=after)
+    # Hidden distances repeat the nearest visible one. Bucketed tables level off, and are cut there.
+    zero = int(np.searchsorted(shown, 0))
+    changes = np.flatnonzero((values[:, 1:] != values[:, :-1]).any(0))
+    reach = int(max(zero - changes[0], changes[-1] + 1 - zero)) if changes.size else 0
+    columns = np.clip(zero + np.arange(-reach, reach + 1), 0, len(shown) - 1)
+    return Mask(before=before, after=after, relative=np.ascontiguousarray(values[:, columns]))

@@ -1,151 +1,203 @@
-"""Find out whether padded positions affect a result, by running the graph twice and comparing. It edits nothing."""
+"""Find out from the graph's structure whether padding, the padded length or other rows affect a result."""
 
+import itertools
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
-import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtfuse.plugins.ops.catalog import fused_op
+
+from ..dependence.context import Premises
+from ..dependence.element import Column, Source, Token, Value, given
+from ..dependence.polynomial import ZERO, Index, Polynomial, Sources, divide, flatten, unflatten
+from ..dependence.tracer import Tracer
+from ..ir.assumptions import Assumptions
 from ..ir.declined import Declined
 from ..ir.graph import Graph, origin
-from ..ir.identity import IdentitySet
-from ..ir.probe import Probe, Read, read_as_is
-from ..ir.serde import HALF_TYPES
+from ..ir.identity import IdentityMap
 from ..ir.signature import BATCH, SEQ, Padding
-from ..ir.traversal import producer
-from .dims import axis_sizes
-from .probe_setup import probe_at
-from .tokens import Tokens, tokens_of
 
 logger = logging.getLogger(__name__)
 
-_TOLERANCE = 1e-4
+_LOST = (Source.PADDING, Source.PICKED_PADDING)
+_MAX_FILLS = 256  # an output with more values a token has one fill for all of them, or none
 
 
-def first_reached(
-    graph: Graph, padding: Padding, packed_nodes: IdentitySet[gs.Node], packed_inputs: bool
-) -> str | None:
-    """Describe the first node whose result changes when padding is removed, or return None if no output does.
+class Reach:
+    """What the outputs depend on at real tokens, under some premises. Raises `Declined` if a shape is unknown."""
 
-    Removal is simulated. The outputs of `packed_nodes` get zeros at padding wherever another node reads them. With
-    `packed_inputs`, the batch is also cut to its longest sequence.
+    def __init__(self, graph: Graph, premises: Premises) -> None:
+        self.graph, self.premises, self.tracer = graph, premises, Tracer(graph, premises)
+        # The per-token tensors that can be packed, and the number to put at padding when one is padded again.
+        self.fills: IdentityMap[gs.Tensor, float] = IdentityMap()
+
+    def lose_padded_rows(self) -> "Reach":
+        """Suppose that every per-token activation that can be is packed."""
+        for node in self.graph.nodes() if self.premises.padding else ():
+            for tensor in node.outputs:
+                if tensor.name and self.graph.is_activation(tensor) and (token_of := self._token_of(tensor)):
+                    self._lose(tensor, token_of, is_fused=fused_op(node.domain, node.op) is not None)
+        return self
+
+    def _lose(self, tensor: gs.Tensor, token_of: Callable[[Index], Token], is_fused: bool) -> None:
+        """A tensor whose padding is neither one number nor lost already was set on purpose, and stays padded."""
+        padded = self._case(tensor, is_real=False)
+        if is_fused or padded.is_constant or Source.PADDING in padded.sources:
+            self.fills[tensor] = min(max(0, padded.low), padded.high)
+            if not padded.is_constant:
+                self.tracer.lose_padding(tensor, token_of, padded.low, padded.high)
+
+    @property
+    def sources(self) -> Sources:
+        return frozenset().union(*(self._case(output, is_real=True).sources for output in self.graph.outputs))
+
+    @property
+    def columns(self) -> list[int]:
+        return sorted(source.number for source in self.sources if isinstance(source, Column))
+
+    def culprit(self, source: Hashable) -> str:
+        """The node through which `source` reaches an output, in words."""
+        output = next(tensor for tensor in self.graph.outputs if source in self._case(tensor, is_real=True).sources)
+        node = self.tracer.first_to_read(output, self._index(output), source)
+        return "an output" if node is None else f"{node.op} node {origin(node.name)!r}"
+
+    def is_lost(self, output: gs.Tensor) -> bool:
+        """Whether a per-token output no longer has the source's values at padding, nor any that hide it."""
+        padded = self._case(output, is_real=False)
+        return Source.PADDING in padded.sources and not padded.is_hidden
+
+    def output_fill(self, output: gs.Tensor) -> list[float] | None:
+        """What the source sets a per-token output to at padding: one number, or one for each of a token's values.
+
+        It is [0] where the source sets nothing, and None where what it sets is not the same for all tokens.
+        """
+        index, token_of = self._index(output), self._token_of(output)
+        assert token_of is not None
+        element = self.tracer.element(output, index)
+        padded = self._case(output, is_real=False)
+        if padded.is_constant or (padded.is_hidden and Source.PADDING in padded.sources):
+            return [padded.high]
+        is_as_real = given(element, token_of(index), is_real=False) is given(element, token_of(index), is_real=True)
+        if is_as_real or Source.PADDING in padded.sources:
+            return [self.fills.get(output, 0)]
+        token = token_of(index)
+        choices = [
+            [at] if at in token[:2] else [Polynomial.of(i) for i in range(size.constant or 0)]
+            for at, size in zip(index, self.tracer.shape(output))
+        ]
+        if math.prod(map(len, choices)) > _MAX_FILLS:
+            return None
+        values = [self._case(output, is_real=False, index=own) for own in itertools.product(*choices)]
+        return [value.low for value in values] if all(value.is_constant for value in values) else None
+
+    def _case(self, tensor: gs.Tensor, *, is_real: bool, index: Index | None = None) -> Value:
+        index = self._index(tensor) if index is None else index
+        element = self.tracer.element(tensor, index)
+        if token_of := self._token_of(tensor):
+            element = given(element, token_of(index), is_real=is_real)
+        return self.tracer.value(element)
+
+    def _index(self, tensor: gs.Tensor) -> Index:
+        """Any element, of the row in question if the tensor has a batch axis."""
+        tracer, shape = self.tracer, self.tracer.shape(tensor)
+        batch = shape.index(tracer.batch) if tracer.batch in shape else None
+        return tuple(tracer.row if axis == batch else at for axis, at in enumerate(tracer.variables(shape)))
+
+    def _token_of(self, tensor: gs.Tensor) -> Callable[[Index], Token] | None:
+        """The token that each element belongs to, if the tensor has one row for each token."""
+        if self.premises.padding is None:
+            return None
+        shape, (batch, seq) = self.tracer.shape(tensor), self.tracer.marker_shape
+        rows = [axis for axis, size in enumerate(shape) if size == batch][:1]
+        positions = [axis for axis, size in enumerate(shape) if size == seq and axis not in rows][:1]
+        others = [size for axis, size in enumerate(shape) if axis not in (*rows, *positions)]
+        if not positions or not (rows or batch == 1) or any(size.constant is None for size in others):
+            return None
+        return lambda index: Token(index[rows[0]] if rows else ZERO, index[positions[0]])
+
+
+def reach_without_padding(graph: Graph, padding: Padding, packed_inputs: bool) -> tuple[Reach, Assumptions]:
+    """Show that padding can be removed, with as few assumptions as will do. Raises `Declined` with the obstacle."""
+    refusal = None
+    for premises in _premises(graph, padding, packed_inputs):
+        reach = Reach(graph, premises).lose_padded_rows()
+        if (found := _obstacle(reach)) is None:
+            return reach, Assumptions(
+                binary_masks=[padding.input] if premises.is_binary and _has_other_values(graph, padding) else [],
+                pad_ids=dict(premises.pad_ids),
+                real_columns=[column for column in reach.columns if column or not packed_inputs],
+                nonempty=Source.NONEMPTY in reach.sources,
+            )
+        refusal = refusal if premises.pad_ids else found
+    assert refusal is not None
+    raise refusal
+
+
+def _has_other_values(graph: Graph, padding: Padding) -> bool:
+    spec = graph.signature.input(padding.input)
+    return spec.role != "ids" and spec.dtype.kind != "b"
+
+
+def _premises(graph: Graph, padding: Padding, packed_inputs: bool) -> Iterator[Premises]:
+    """From the weakest on. A pooler may look for the pad id, which is then assumed to be where the mask hides."""
+    binary = Premises(padding, is_binary=True, is_packed=packed_inputs)
+    if not packed_inputs:
+        yield replace(binary, is_binary=False)
+    yield binary
+    for spec in graph.signature.inputs:
+        if spec.role == "ids" and spec.name != padding.input and SEQ in spec.dims:
+            for pad_id in dict.fromkeys((*spec.marks[:3], 0)):
+                if 0 <= pad_id < spec.limit:
+                    yield replace(binary, pad_ids={spec.name: pad_id})
+
+
+def _obstacle(reach: Reach) -> Declined | None:
+    sources, is_packed = reach.sources, reach.premises.is_packed
+    for source in _LOST:
+        if source in sources:
+            cause = f"padded positions reach a result through {reach.culprit(source)}"
+            return Declined(cause, "mask them there, or leave varlen off")
+    if is_packed and Source.LENGTH in sources:
+        cause = f"a result depends on the padded length, through {reach.culprit(Source.LENGTH)}"
+        return Declined(cause, "take lengths from the mask there, or leave varlen off")
+    return None
+
+
+def free_axes(graph: Graph, known: Reach | None = None) -> tuple[list[str], Assumptions]:
+    """Which of "batch" and "seq" a runtime may pad or split without changing a result, and what that assumes.
+
+    `known` saves tracing the graph again, if it has the right premises.
     """
     signature = graph.signature
-    seq = graph.probes[1].shape(graph.inputs[[s.name for s in signature.inputs].index(padding.input)])[1:]
-    feed = signature.feed(signature.sizes(3, max(seq)), "wide" if packed_inputs else "holes", seed=1)
-    real = padding.real(feed[padding.input])
-    width = int(real.sum(1).max()) if packed_inputs else real.shape[1]
-    narrow = {
-        spec.name: feed[spec.name][tuple(slice(width if dim == SEQ else None) for dim in spec.dims)]
-        for spec in signature.inputs
-    }
-
-    def is_packed(tensor: gs.Tensor) -> bool:
-        return tensor.inputs[0] in packed_nodes if tensor.inputs else packed_inputs and graph.is_activation(tensor)
-
-    def zero_padding(node: gs.Node, tensor: gs.Tensor, value: np.ndarray) -> np.ndarray:
-        if node not in packed_nodes and is_packed(tensor) and (tokens := tokens_of(graph, tensor)):
-            value = value.copy()
-            value.transpose(tokens.order)[~real[:, :width]] = 0
-        return value
-
-    mixers = [node for node in graph.nodes() if node not in packed_nodes and graph.is_activation(node.outputs[0])]
-    watched = [*graph.outputs, *(node.outputs[0] for node in mixers)]
-    before = _unrounded(probe_at(graph, feed), watched)
-    after = _unrounded(probe_at(graph, narrow), watched, read=zero_padding)
-    changed = [_differ(old, new, tokens_of(graph, tensor), real) for tensor, old, new in zip(watched, before, after)]
-    outputs = len(graph.outputs)
-    if not any(changed[:outputs]):
-        return None
-    culprits = [node for node, differs in zip(mixers, changed[outputs:]) if differs]
-    culprits += [node for tensor, differs in zip(graph.outputs, changed) if differs for node in tensor.inputs]
-    return f"{culprits[0].op} node {origin(culprits[0].name)!r}" if culprits else "an output"
-
-
-def free_axes(graph: Graph) -> list[str]:
-    """Which of "batch" and "seq" a runtime may pad without changing a result."""
-    signature, free = graph.signature, list[str]()
     if len(signature.paddings) > 1 or not set(signature.axes) <= {BATCH, SEQ}:
-        return []
-    seq = axis_sizes(graph, SEQ)[1] if SEQ in signature.axes else 1
-    feed = signature.feed(signature.sizes(3, seq), "wide", seed=1)  # its last three columns are padding
-    real = signature.real(feed)
+        return [], Assumptions()
+    padding = next(iter(signature.paddings), None)
+    premises = Premises(padding, is_binary=True, is_packed=True)  # which holds for the columns that a runtime adds
     try:
-        whole = _unrounded(probe_at(graph, feed), graph.outputs)
-        for axis, size in ((BATCH, 2), (SEQ, seq - 3)):
-            if axis not in signature.axes or (axis == SEQ and real is None):
-                continue
-            cut = {
-                s.name: feed[s.name][tuple(slice(size if d == axis else None) for d in s.dims)]
-                for s in signature.inputs
-            }
-            parts = _unrounded(probe_at(graph, cut), graph.outputs)
-            if all(
-                _is_corner(part, full, tokens_of(graph, t), real) for t, part, full in zip(graph.outputs, parts, whole)
-            ):
-                free.append(axis.kind)
+        sources = (known if known and known.premises == premises else Reach(graph, premises).lose_padded_rows()).sources
     except Declined as declined:
-        logger.debug("batches will not be padded or split, since the graph cannot be evaluated: %s", declined)
-        return []
-    return free
+        logger.debug("batches will not be padded or split: %s", declined)
+        return [], Assumptions()
+    free = ["batch"] if BATCH in signature.axes and Source.OTHER_ROWS not in sources else []
+    if SEQ in signature.axes and padding and sources.isdisjoint((*_LOST, Source.LENGTH)):
+        free.append("seq")
+    return free, Assumptions(nonempty=Source.NONEMPTY in sources)
 
 
-def _unrounded(probe: Probe, targets: Sequence[gs.Tensor], read: Read = read_as_is) -> list[np.ndarray]:
-    """The targets' values, where a final cast to half precision overflows but does not round.
+def padded_queries_count(graph: Graph, premises: Premises, weights: gs.Tensor) -> bool:
+    """Whether a result depends on the attention `weights`, [..., queries, keys], of padded queries.
 
-    Runs of two shapes differ in their last bits on some CPUs, and rounding can turn that into a whole step of the type.
-    Overflow stays, or a fill of -1e9 would set the scale of the comparison and hide every difference.
+    A pooler that picks one token does not count: it is defined only where that token is real.
     """
-    ahead_of_cast = {}
-    for index, tensor in enumerate(targets):
-        cast = producer(tensor, "Cast")
-        if cast is not None and cast.attrs["to"] in HALF_TYPES:
-            ahead_of_cast[index] = cast.inputs[0]
-    values = probe.evaluate([*targets, *ahead_of_cast.values()], read=read)
-    for index, exact in zip(ahead_of_cast, values[len(targets) :]):
-        rounded = values[index].astype(np.float32)
-        values[index] = np.where(np.isfinite(rounded), exact, rounded)
-    return values[: len(targets)]
+    reach = Reach(graph, premises)
+    lead, batch = reach.tracer.shape(weights)[:-2], reach.tracer.batch
+    heads, _ = divide(math.prod(lead, start=Polynomial.of(1)), batch) or (Polynomial.of(1), ZERO)
 
+    def token_of(index: Index) -> Token:
+        return Token(unflatten(flatten(index[:-2], lead), (batch, heads))[0], index[-2])
 
-def _is_corner(part: np.ndarray, whole: np.ndarray, tokens: Tokens | None, real: np.ndarray | None) -> bool:
-    """Whether `part`, computed on a smaller batch, equals the leading slice of `whole`."""
-    corner = whole[tuple(map(slice, part.shape))]
-    if tokens is None or real is None:
-        return not _differ(corner, part, None, np.empty(0))
-    return not _differ(corner, part, tokens, real[: part.shape[tokens.batch]])
-
-
-def padded_queries_count(graph: Graph, padding: Padding, weights: gs.Tensor) -> bool:
-    """Whether a result depends on the attention `weights`, [batch, heads, queries, keys], of padded queries."""
-    signature = graph.signature
-    seq = axis_sizes(graph, SEQ)[1] if SEQ in signature.axes else 1
-    feed = replace(signature, paddings=[padding]).feed(signature.sizes(3, seq), "right", seed=1)
-    real, probe = padding.real(feed[padding.input]), probe_at(graph, feed)
-
-    def disturb(node: gs.Node, tensor: gs.Tensor, value: np.ndarray) -> np.ndarray:
-        if tensor is not weights:
-            return value
-        by_query = value.reshape(len(real), -1, *value.shape[-2:])
-        return np.where(real[:, None, :, None], by_query, value.dtype.type(1)).reshape(value.shape)
-
-    for tensor, old, new in zip(
-        graph.outputs, probe.evaluate(graph.outputs), probe.evaluate(graph.outputs, read=disturb)
-    ):
-        tokens = tokens_of(graph, tensor)
-        if tokens is None and old.shape[:2] == real.shape:  # static axes have no names
-            tokens = Tokens(0, 1, old.shape[2:], old.dtype)
-        if _differ(old, new, tokens, real):
-            return True
-    return False
-
-
-def _differ(old: np.ndarray, new: np.ndarray, tokens: Tokens | None, real: np.ndarray) -> bool:
-    if tokens:
-        old, new = (value.transpose(tokens.order)[real[:, : value.shape[tokens.seq]]] for value in (old, new))
-    if old.shape != new.shape:
-        return True
-    old, new = old.astype(np.float64), new.astype(np.float64)
-    scale = np.abs(old[np.isfinite(old)]).max(initial=0)
-    return not np.allclose(old, new, rtol=0, atol=_TOLERANCE * scale, equal_nan=True)
+    reach.tracer.lose_padding(weights, token_of, 0, 1)
+    return Source.PADDING in reach.sources

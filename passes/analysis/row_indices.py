@@ -17,7 +17,7 @@ class Rows:
         self._add, self.cu_seqlens, self.max_seqlen, self._per_token = graph.add, cu_seqlens, max_seqlen, per_token
 
     def pad(self, packed: gs.Tensor) -> gs.Tensor:
-        """[tokens, ...] to [batch, seq, ...]. Padding repeats some real row."""
+        """[tokens, ...] to [batch, seq, ...]. Padding repeats some row, as in `source`."""
         return self._add("Gather", packed, self.source, axis=0)
 
     def pack(self, padded: gs.Tensor, rest: tuple[int, ...]) -> gs.Tensor:
@@ -41,8 +41,13 @@ class Rows:
 
     @property
     def source(self) -> gs.Tensor:
-        """[batch, seq]: the packed row of each position, or some valid row at padding."""
-        return self._add("Where", self.real, self._rows, 0)
+        """[batch, seq]: the packed row of each position. Padding gets its sequence's first row, or 0 if it has none.
+
+        A row of another sequence might hold a NaN, which attention's weight of 0 does not remove.
+        """
+        add = self._add
+        first = add("Where", add("Less", self._starts, self._ends), self._starts, 0)
+        return add("Where", self.real, self._rows, add("Unsqueeze", first, [1]))
 
     @property
     def column(self) -> gs.Tensor:
@@ -120,6 +125,7 @@ class MaskedRows(Rows):
 
     @property
     def source(self) -> gs.Tensor:
+        """Padding gets some valid row, of any sequence."""
         add, zero = self._add, np.int32(0)
         flat = add("Max", add("Sub", add("CumSum", self._flat, zero), np.int32(1)), zero)
         return add("Reshape", flat, add("Shape", self._mask))
@@ -131,3 +137,10 @@ class MaskedRows(Rows):
     @property
     def column(self) -> gs.Tensor:
         return self._add("Sub", self.place, self._add("Mul", self._add("Div", self.place, self.seq), self.seq))
+
+
+def fill_padding(graph: Graph, real: gs.Tensor, values: gs.Tensor, dtype: np.dtype, fill: float) -> gs.Tensor:
+    """`values` where `real` holds, and `fill` elsewhere. ONNX Runtime has no Where for booleans."""
+    if dtype.kind != "b":
+        return graph.add("Where", real, values, graph.constant(fill, dtype))
+    return graph.add("Or", graph.add("Not", real), values) if fill else graph.add("And", real, values)

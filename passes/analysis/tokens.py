@@ -15,10 +15,10 @@ from trtfuse.plugins.ops.base import Role
 from trtfuse.plugins.ops.catalog import fused_op
 
 from ..ir.declined import Declined
+from ..ir.dims import Dim, axis_sizes, dims, expand, reshape
 from ..ir.graph import Graph
 from ..ir.signature import BATCH, SEQ
 from ..ir.traversal import ELEMENTWISE, NORMS, REDUCTIONS, optional_input
-from .dims import Dim, axis_sizes, dims, expand, reshape
 from .views import indices, is_layout, push, select_columns
 
 
@@ -87,6 +87,8 @@ def token_wise(graph: Graph, node: gs.Node) -> PackedRewrite | None:
         return None
     if is_layout(graph, node):
         return _layout(graph, node, first, [tokens for tokens in outputs if tokens])
+    if node.op == "MatMul" and first.packed_axis(-1) and _is_one_matrix(graph, node.inputs[1]):
+        return PackedRewrite(reads, lambda xs: graph.clone(node, xs))
     if any(tokens.axes != first.axes if tokens else t.name and not isinstance(t, gs.Constant) for t, tokens in reads):
         return None
     if op is not None:
@@ -102,6 +104,11 @@ def token_wise(graph: Graph, node: gs.Node) -> PackedRewrite | None:
         if packed_axes and all(packed_axes):
             return PackedRewrite(reads[:1], lambda xs: graph.clone(node, [*xs, packed_axes]))
     return None
+
+
+def _is_one_matrix(graph: Graph, tensor: gs.Tensor) -> bool:
+    """Whether it is the same matrix for all tokens. It need not be stored: an id may pick it from several."""
+    return graph.rank(tensor) == 2 and len(set(graph.shapes(tensor))) == 1
 
 
 def _broadcast(graph: Graph, tensor: gs.Tensor, out: Tokens) -> tuple[gs.Tensor, Tokens | None]:

@@ -13,6 +13,7 @@ import onnx_graphsurgeon as gs
 from ..ir.graph import Graph
 from ..ir.probe import Probe, Shape
 from ..ir.traversal import LAYOUTS, Level, producer
+from .sizes import follows_the_sizes
 
 SWAP = (1, 0, 2)  # between [seq, batch, hidden] and [batch, seq, hidden]
 
@@ -31,6 +32,8 @@ def is_layout(graph: Graph, node: gs.Node) -> bool:
     """Whether the node only rearranges an activation, in a way that depends on shapes alone."""
     if node.op not in LAYOUTS or node.domain or not graph.is_activation(node.inputs[0]):
         return False
+    if node.op in ("Gather", "Slice"):
+        return all(follows_the_sizes(graph, tensor) for tensor in node.inputs[1:])
     return all(graph.levels.of(tensor) <= Level.SHAPE for tensor in node.inputs[1:])
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ..analysis.dims import expand
+from ..ir.dims import expand
 from ..ir.graph import Graph
 from ..ir.traversal import ELEMENTWISE, optional_input, producer
 

@@ -2,8 +2,8 @@
 
 import onnx_graphsurgeon as gs
 
-from ..analysis.dims import reshape
 from ..analysis.views import BY_HEAD, SWAP, is_layout, is_run, select_columns, transpose, views
+from ..ir.dims import reshape
 from ..ir.graph import Graph
 from ..ir.traversal import LAYOUTS, producer, readers
 

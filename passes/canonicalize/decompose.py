@@ -6,9 +6,9 @@ import string
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ..analysis.dims import reshape, size_tensor
 from ..analysis.views import BY_HEAD, transpose
 from ..ir.declined import Declined
+from ..ir.dims import reshape, size_tensor
 from ..ir.graph import Graph
 from ..ir.traversal import optional_input
 

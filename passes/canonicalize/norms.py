@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ..analysis.dims import reshape
+from ..analysis.sizes import is_uniform
 from ..ir.declined import Declined
+from ..ir.dims import reshape
 from ..ir.graph import Graph
 from ..ir.identity import IdentityMap, IdentitySet
 from ..ir.probe import Probe
@@ -101,8 +102,8 @@ def _ends(graph: Graph, root: gs.Node, x: gs.Tensor) -> list[gs.Tensor]:
     region, inside, after = [x], IdentitySet([x]), IdentitySet[gs.Tensor]()
     for tensor in region:
         for node in readers(tensor):
-            closed = all(t in inside or graph.levels.of(t) <= Level.SHAPE for t in node.inputs)
-            if closed and _is_part(graph, node, root) and node.outputs[0] not in inside and len(region) < _MAX_NODES:
+            is_new = _is_part(graph, node, root) and node.outputs[0] not in inside and len(region) < _MAX_NODES
+            if is_new and all(t in inside or _is_parameter(graph, node, t) for t in node.inputs):
                 region += node.outputs
                 inside.update(node.outputs)
                 if node is root or any(t in after for t in node.inputs):
@@ -111,6 +112,13 @@ def _ends(graph: Graph, root: gs.Node, x: gs.Tensor) -> list[gs.Tensor]:
         return []
     sizes = [(np.prod(shape), shape[-1]) for shape in graph.shapes(x)]
     return [y for y in region if y in after and [(np.prod(s), *s[-1:]) for s in graph.shapes(y)] == sizes]
+
+
+def _is_parameter(graph: Graph, node: gs.Node, tensor: gs.Tensor) -> bool:
+    """Whether the node's operand is a shape or a weight. An epsilon that changes with the length is neither."""
+    if node.op in (*LAYOUTS, "Expand") and tensor is not node.inputs[0]:
+        return graph.levels.of(tensor) <= Level.SHAPE
+    return is_uniform(graph, tensor)
 
 
 def _in_float64(probe: Probe, x: gs.Tensor, y: gs.Tensor) -> Callable[[np.ndarray], np.ndarray]:

@@ -5,9 +5,9 @@ So the last layer's output projection, norms and FFN run on [batch, hidden].
 
 import onnx_graphsurgeon as gs
 
-from ..analysis.dims import reshape
 from ..analysis.tokens import PackedRewrite, Pick, Tokens, pick_of, token_wise
 from ..analysis.views import transpose
+from ..ir.dims import reshape
 from ..ir.graph import Graph
 from ..ir.identity import IdentityMap, IdentitySet
 from ..ir.traversal import LAYOUTS, readers

@@ -5,7 +5,7 @@ An activation whose shape is read cannot be fused away, and masks computed from 
 
 import onnx_graphsurgeon as gs
 
-from ..analysis.dims import shape_tensor
+from ..ir.dims import shape_tensor
 from ..ir.graph import Graph
 
 

@@ -21,14 +21,14 @@ def _simplify(graph: Graph, node: gs.Node) -> None:
             shared = graph.constant(tensor.values, name=tensor.name)
             if shared is not tensor:
                 node.inputs[index] = shared
-    same = _unchanged_input(graph, node)
+    same = _simpler(graph, node)
     for old, new in zip(
         node.outputs, [same] if same is not None else graph.folded(node) or graph.find_duplicate(node) or []
     ):
         graph.replace(old, new)
 
 
-def _unchanged_input(graph: Graph, node: gs.Node) -> gs.Tensor | None:
+def _simpler(graph: Graph, node: gs.Node) -> gs.Tensor | None:
     if is_op(node, "Identity"):
         return node.inputs[0]
     if is_op(node, "Dropout"):
@@ -46,6 +46,9 @@ def _unchanged_input(graph: Graph, node: gs.Node) -> gs.Tensor | None:
     if node.op == "CastLike":
         x, to = node.inputs[0], graph.dtype(node.inputs[1])
         return x if graph.dtype(x) == to else graph.cast(x, to)
+    if node.op == "Squeeze" and optional_input(node, 1) is None:  # at a batch of 1 it would drop that axis too
+        axes = [axis for axis, sizes in enumerate(zip(*graph.shapes(node.inputs[0]))) if set(sizes) == {1}]
+        return graph.add("Squeeze", node.inputs[0], axes) if axes else node.inputs[0]
     neutral, places = _NEUTRAL.get(node.op, (0, ()))
     for place in places:
         operand, x = node.inputs[place], node.inputs[1 - place]

@@ -15,19 +15,20 @@ from trtfuse.plugins.ops.attention import MAX_HEAD_SIZE, FusedAttention
 from trtfuse.plugins.ops.base import Role
 from trtfuse.plugins.ops.catalog import fused_op
 
-from ..analysis.dims import Dim, axis_sizes, expand, fit, reshape
 from ..analysis.masks import (
-    HIDDEN,
     Mask,
     hidden_padding,
-    is_exact,
     mask_tensor,
     name_mask,
     padding_of,
+    premises_to_hide,
 )
 from ..analysis.padding_reach import padded_queries_count
 from ..analysis.views import is_layout, transpose
-from ..ir.declined import Declined
+from ..dependence.context import Premises
+from ..ir.assumptions import Assumptions
+from ..ir.declined import Declined, ExplicitBias
+from ..ir.dims import Dim, axis_sizes, expand, fit, reshape
 from ..ir.graph import Graph, ProbedShapes, origin, require_float
 from ..ir.identity import ByIdentity
 from ..ir.signature import Padding
@@ -44,7 +45,8 @@ from .attention_match import (
 
 logger = logging.getLogger(__name__)
 
-_Names = dict[tuple[ByIdentity, ProbedShapes], Mask | None]  # layers share one bias, so it is analysed once
+# Layers share one bias, so it is analysed once: its name, or the reason that it has none.
+_Names = dict[tuple[ByIdentity, ProbedShapes], Mask | Declined]
 
 
 def fuse_attention(graph: Graph) -> None:
@@ -169,7 +171,7 @@ def _masking(
     scores = steps[-1].node.outputs[0]
     bias, glue = replay_bias(graph, steps), replay_bias(graph, steps, glue_only=True)
     for condition in zeroed:  # zeroing weights that are hidden anyway only matters where a whole row is
-        if glue is None or graph.is_activation(condition) or not _hides(graph, glue, condition):
+        if glue is None or not _is_hidden_where(graph, steps, glue, condition, shapes):
             raise Declined("some of its probabilities are set to zero after the softmax")
         bias = graph.add("Where", condition, graph.constant(-np.inf, graph.dtype(scores)), bias)
     if bias is None:
@@ -177,29 +179,45 @@ def _masking(
     bias = _four_dimensional(graph, bias, scores, shapes)
     key = ByIdentity(bias), shapes
     if key not in names:
-        names[key] = _name(graph, softmax, bias, shapes)
+        try:
+            names[key] = _name(graph, softmax, bias, shapes)
+        except Declined as declined:
+            names[key] = declined
+            if glue is not None:
+                _record(graph, hidden_padding(graph, _four_dimensional(graph, glue, scores, shapes), shapes))
     mask = names[key]
-    if mask is None:
-        logger.debug("attention at node %r keeps an explicit bias", origin(softmax.name))
-        if glue is not None:
-            _record(graph, hidden_padding(graph, _four_dimensional(graph, glue, scores, shapes), shapes))
+    if isinstance(mask, Declined):
+        logger.debug("attention at node %r keeps an explicit bias, since %s", origin(softmax.name), mask.cause)
+        graph.explicit_biases.append(ExplicitBias(origin(softmax.name), mask.cause))
         return FusedAttention(bias="Bias"), [bias], Mask()
+    if mask.padding and mask.needs_binary:
+        graph.signature.assumes |= Assumptions(binary_masks=[mask.padding.input])
+    graph.signature.needs_limit |= mask.needs_limit
     extras = [mask_tensor(graph, mask.padding)] if mask.padding else []
     if mask.relative is not None:
         extras.append(graph.constant(mask.relative))
     return FusedAttention("Masked" if mask.padding else "", "" if mask.relative is None else "Relative"), extras, mask
 
 
-def _name(graph: Graph, softmax: gs.Node, bias: gs.Tensor, shapes: ProbedShapes) -> Mask | None:
-    mask = None if graph.is_activation(bias) else name_mask(graph, bias, shapes)
-    if mask and mask.padding and all(s[2] == s[3] for s in shapes) and not is_exact(graph, bias, shapes, mask):
-        try:
-            return None if padded_queries_count(graph, mask.padding, softmax.outputs[0]) else mask
-        except Declined as declined:
-            logger.debug("cannot tell whether padded queries affect a result: %s", declined)
-            return None
+def _name(graph: Graph, softmax: gs.Node, bias: gs.Tensor, shapes: ProbedShapes) -> Mask:
+    mask = name_mask(graph, bias, shapes)
+    may_differ = not mask.is_exact and all(shape[2] == shape[3] for shape in shapes)
+    # A pooler's mask hides padded queries whether or not it is binary.
+    if may_differ and padded_queries_count(graph, Premises(mask.padding, is_binary=True), softmax.outputs[0]):
+        raise Declined("a result reads padded queries, for which a named mask would give other values")
     return mask
 
 
-def _hides(graph: Graph, bias: gs.Tensor, condition: gs.Tensor) -> bool:
-    return all((~probe.value(condition) | (probe.value(bias) <= HIDDEN)).all() for probe in graph.probes)
+def _is_hidden_where(
+    graph: Graph, steps: list[ScoreOp], bias: gs.Tensor, condition: gs.Tensor, shapes: ProbedShapes
+) -> bool:
+    last = steps[-1]
+    if last.node.op == "Where" and last.place == 2 and last.node.inputs[0] is condition:  # it was filled just before
+        return True
+    if graph.is_activation(condition):
+        return False
+    bias, condition = (_four_dimensional(graph, x, last.node.outputs[0], shapes) for x in (bias, condition))
+    premises = premises_to_hide(graph, bias, condition, shapes)
+    if premises and premises.padding and premises.is_binary:
+        graph.signature.assumes |= Assumptions(binary_masks=[premises.padding.input])
+    return premises is not None

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ..analysis.dims import expand
-from ..analysis.masks import HIDDEN
+from trtfuse.plugins.ops.attention import LOWEST_BIAS
+
 from ..analysis.views import indices, is_layout, push
+from ..dependence.element import HIDDEN
 from ..ir.declined import Declined
+from ..ir.dims import expand
 from ..ir.graph import Graph, describe_writer, origin
 from ..ir.traversal import LAYOUTS, NORMS, downstream, is_op, producer, readers
 
@@ -92,6 +94,9 @@ def replay_bias(graph: Graph, steps: list[ScoreOp], glue_only: bool = False) -> 
             later = float(np.prod([factor(graph, after) for after in steps[index:]]))
             if fill is None or not np.all(fill.astype(np.float64) * later <= HIDDEN):
                 raise Declined(f"{node.op} node {origin(node.name)!r} overwrites scores with a value that hides no key")
+            if node.op == "Where" and fill.dtype == np.float32:
+                # A fill this large absorbs the score, so a query that sees no key weighs them all alike, as before.
+                inputs[3 - step.place] = graph.constant(np.sign(fill) * np.maximum(abs(fill), -LOWEST_BIAS), fill.dtype)
         if node.op == "Max" or (glue_only and any(map(graph.is_activation, others))):
             continue
         if node.op == "Add" and bias is None:

@@ -10,8 +10,8 @@ import onnx_graphsurgeon as gs
 
 from trtfuse.plugins.ops.embed_norm import MAX_TABLES, EmbedNorm
 
-from ..analysis.dims import expand, reshape
 from ..ir.declined import Declined
+from ..ir.dims import expand, reshape
 from ..ir.graph import Graph, describe_writer
 from ..ir.identity import IdentityMap, IdentitySet
 from ..ir.traversal import NORMS, RESHAPES, ancestors, is_lookup, is_op, optional_input, producer

@@ -11,11 +11,11 @@ import onnx_graphsurgeon as gs
 from trtfuse.plugins.ops.fully_connected import FullyConnected
 
 from ..analysis.activations import activation_after
-from ..analysis.dims import reshape
 from ..analysis.views import SWAP, View, is_layout, push, transpose, views
-from ..ir.declined import Declined
+from ..ir.declined import Declined, NothingToFuse
+from ..ir.dims import reshape
 from ..ir.graph import Graph, describe_writer, require_float
-from ..ir.traversal import Level, is_op
+from ..ir.traversal import is_op
 
 
 def fuse_fully_connected(graph: Graph) -> None:
@@ -51,13 +51,14 @@ def _fuse(graph: Graph, matmul: gs.Node) -> None:
 def _weight(graph: Graph, matmul: gs.Node) -> gs.Constant:
     x, weight = matmul.inputs
     if not graph.is_activation(x):
-        raise Declined("its weight is the left operand")
+        raise (Declined if isinstance(x, gs.Constant) else NothingToFuse)("its weight is the left operand")
     if isinstance(weight, gs.Constant) and len(weight.shape) == 2:
         return weight
     quantized = any(node.op == "DequantizeLinear" for node in weight.inputs)
-    value = None if quantized or graph.levels.of(weight) > Level.SHAPE else graph.fixed(weight)
+    value = None if quantized else graph.fixed(weight)
     if value is None:
-        raise Declined(f"its weight is not stored, but comes from {describe_writer(weight)}")
+        cause = f"its weight is not stored, but comes from {describe_writer(weight)}"
+        raise Declined(cause, "start from the float model") if quantized else NothingToFuse(cause)
     if value.ndim < 2 or math.prod(value.shape[:-2]) > 1:
         raise Declined(f"its weight has shape {list(value.shape)}, which is not one matrix")
     return graph.constant(value.reshape(value.shape[-2:]), name=weight.name)

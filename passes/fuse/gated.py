@@ -11,8 +11,8 @@ import onnx_graphsurgeon as gs
 from trtfuse.plugins.ops.catalog import fused_op
 from trtfuse.plugins.ops.fully_connected import FullyConnected
 
-from ..analysis.dims import reshape
 from ..analysis.views import View, views
+from ..ir.dims import reshape
 from ..ir.graph import Graph
 from ..ir.traversal import producer
 from .projections import Columns, Merged, side_by_side

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-_NOTHING_TO_DO = "nothing is needed: it stays as it is, and TensorRT runs it with its own kernels"
+_COST = "change the model there if you can; until then it runs unfused, with more kernels and more memory traffic"
 
 
 class Declined(Exception):
@@ -14,6 +14,10 @@ class Declined(Exception):
     def __init__(self, cause: str, advice: str | None = None) -> None:
         super().__init__(f"{cause}; {advice}" if advice else cause)
         self.cause, self.advice = cause, advice
+
+
+class NothingToFuse(Declined):
+    """A node only looked like the start of a fusion, as a norm with no residual does. That is no miss."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,15 @@ class Missed:
 
     @classmethod
     def of(cls, family: str, node: str, declined: Declined) -> "Missed":
-        return cls(family, node, str(declined), declined.cause, declined.advice or _NOTHING_TO_DO)
+        return cls(family, node, str(declined), declined.cause, declined.advice or _COST)
 
     def __str__(self) -> str:
         return f"{self.family} missed at node {self.node!r}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class ExplicitBias:
+    """An attention block that fused, but reads its mask as a [batch, heads, seq, seq] tensor."""
+
+    node: str  # its softmax's name in the source
+    cause: str

@@ -1,5 +1,6 @@
 """The graph that passes edit: GraphSurgeon's nodes, the edits that passes need, and probes of shapes and values."""
 
+import functools
 import logging
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
@@ -10,19 +11,20 @@ from onnx import NodeProto, helper
 
 from trtfuse.plugins.ops.base import DOMAIN, FusedOp, PluginOp
 
-from .declined import Declined, Missed
+from .declined import Declined, ExplicitBias, Missed, NothingToFuse
 from .evaluate import Operations, operation_key
 from .identity import ByIdentity, IdentityMap, IdentitySet
 from .packing import Packing
 from .probe import Probe, Shape
 from .serde import attribute_value
-from .signature import Signature
+from .signature import Axis, Signature
 from .traversal import RANDOM, Level, Levels, ancestors, producer, readers
 
 logger = logging.getLogger(__name__)
 
 ProbedShapes = tuple[Shape, ...]  # one tensor's shape at each probe
 _SMALL = 1 << 16  # folding may grow a constant up to this many elements
+_MORE_ROWS = 23
 _NEVER_FOLDED = RANDOM | {"QuantizeLinear", "DequantizeLinear"}  # TensorRT picks its 8-bit kernels from those two
 
 
@@ -38,6 +40,7 @@ class Graph:
         self.levels = Levels([])
         self.operations = Operations()
         self.missed: list[Missed] = []
+        self.explicit_biases: list[ExplicitBias] = []
         self.scope = "trtfuse"  # new nodes are named after the node being rewritten
         self._made: dict[Hashable, gs.Node] = {}  # by operation and inputs, to find duplicates
         self._constants: dict[Hashable, gs.Constant] = {}
@@ -59,6 +62,18 @@ class Graph:
     def is_output(self, tensor: gs.Tensor) -> bool:
         return any(output is tensor for output in self.outputs)
 
+    def input(self, name: str) -> gs.Tensor:
+        return next(tensor for tensor in self.inputs if tensor.name == name)
+
+    @functools.cached_property
+    def larger_batch(self) -> Probe:
+        """The first probe with more rows, to tell a size that depends on the batch from one that does not."""
+        feed = []
+        for tensor, spec in zip(self.inputs, self.signature.inputs):
+            repeats = [_MORE_ROWS if isinstance(dim, Axis) and dim.kind == "batch" else 1 for dim in spec.dims]
+            feed.append((tensor, np.tile(self.probes[0].value(tensor), repeats)))
+        return Probe(feed, self.levels, self.operations)
+
     def only_reader(self, tensor: gs.Tensor) -> gs.Node | None:
         nodes = readers(tensor)
         return nodes[0] if len(nodes) == 1 and not self.is_output(tensor) else None
@@ -76,13 +91,10 @@ class Graph:
         return np.dtype(self.probes[0].type(tensor).dtype)
 
     def fixed(self, tensor: gs.Tensor) -> np.ndarray | None:
-        """The tensor's value, if it comes from constants and shapes and is the same at every probe."""
+        """The tensor's value, if it comes from constants alone. The pass `fold-sizes` makes static sizes constants."""
         if isinstance(tensor, gs.Constant):
             return tensor.values
-        if self.levels.of(tensor) > Level.SHAPE or len(set(self.shapes(tensor))) > 1:
-            return None
-        first, *others = (probe.value(tensor) for probe in self.probes)
-        return first if all(np.array_equal(first, other) for other in others) else None
+        return self.probes[0].value(tensor) if self.levels.of(tensor) == Level.CONSTANT else None
 
     def scalar(self, tensor: gs.Tensor) -> float | None:
         value = self.fixed(tensor) if all(size == 1 for size in self.probes[0].shape(tensor)) else None
@@ -215,7 +227,7 @@ class Graph:
                     rule(self, node)
                 except Declined as declined:
                     logger.debug("declined %s node %r: %s", node.op, origin(node.name), declined)
-                    if family:
+                    if family and not isinstance(declined, NothingToFuse):
                         self.missed.append(Missed.of(family, origin(node.name), declined))
                 self.remove_dead_nodes()
 

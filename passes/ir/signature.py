@@ -1,4 +1,4 @@
-"""A model's inputs: the role of each, inferred from how the graph uses it, and example values for them."""
+"""A model's inputs, their dynamic axes and limits, and example values for the probes."""
 
 import math
 from collections.abc import Mapping
@@ -6,22 +6,22 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
-import onnx_graphsurgeon as gs
 
-from trtfuse.errors import Unsupported
-from trtfuse.plugins.ops.base import Role
-from trtfuse.plugins.ops.catalog import fused_op
+from .assumptions import Assumptions
 
-from .traversal import LAYOUTS, downstream, is_lookup, is_op
-
-InputRole = Literal["ids", "mask", "data"]
+InputRole = Literal[
+    "ids",  # picks from a stored table of any rank
+    "mask",  # has a value for each token, and reaches attention's scores
+    "positions",  # becomes angles or distances
+    "lengths",  # has one integer for each sequence, and reaches attention's scores
+    "switch",  # a boolean, or one integer that reaches the scores
+    "data",  # floats, such as embeddings or pixels
+    "opaque",  # integers that nothing identifies
+]
 # Where example inputs have their padding. "wide" is right padding with three columns that no row uses.
 # "mixed" draws different holes for each input, which shows whether attention masks by the ids or by the mask input.
 # "extreme" has a full row and an almost empty one, so some row spans the whole length whether 1 means real or padding.
 Pattern = Literal["right", "wide", "left", "holes", "mixed", "extreme"]
-
-_PRODUCTS = ("MatMul", "Gemm", "Einsum", "Conv", "MatMulInteger", "LayerNormalization", "RMSNormalization")
-_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 
 @dataclass(frozen=True, order=True)
@@ -42,7 +42,7 @@ class Input:
     dims: tuple[int | Axis, ...]
     role: InputRole
     limit: int = 0  # for ids: the rows of their smallest table
-    marks: tuple[int, ...] = ()  # for ids: the constants that the graph compares them with
+    marks: tuple[int, ...] = ()  # the constants that the graph compares it with
 
     def shape(self, sizes: Mapping[Axis, int]) -> tuple[int, ...]:
         return tuple(sizes[dim] if isinstance(dim, Axis) else dim for dim in self.dims)
@@ -80,18 +80,26 @@ class Signature:
     inputs: list[Input]
     longest: int | None = None  # the longest sequence that was probed, if the length is dynamic
     paddings: list[Padding] = field(default_factory=list)  # those that attention masks by
+    limits: dict[Axis, int] = field(default_factory=dict)  # like `longest`, for the further sequence axes
+    assumes: Assumptions = field(default_factory=Assumptions)  # what the rewrites so far rely on
+    needs_limit: bool = False  # whether a rewrite may not hold past the limits, so that the result must enforce them
+
+    def input(self, name: str) -> Input:
+        return next(spec for spec in self.inputs if spec.name == name)
+
+    def limit(self, axis: Axis) -> int | None:
+        return self.limits.get(axis, self.longest) if axis.kind == "seq" else None
 
     @property
     def axes(self) -> list[Axis]:
         return sorted({dim for spec in self.inputs for dim in spec.dims if isinstance(dim, Axis)})
 
     def sizes(self, batch: int, seq: int) -> dict[Axis, int]:
-        """A size for each axis. Axes of the same kind get different sizes, and none exceeds `longest`."""
+        """A size for each axis. Axes of the same kind get different sizes, and none exceeds its limit."""
         sizes = {}
         for axis in self.axes:
-            size = (batch if axis.kind == "batch" else seq) + 3 * axis.index
-            too_long = axis.kind == "seq" and self.longest is not None and size > self.longest
-            sizes[axis] = max(1, min(seq, self.longest or seq) - axis.index) if too_long else size
+            size, limit = (batch if axis.kind == "batch" else seq) + 3 * axis.index, self.limit(axis)
+            sizes[axis] = size if limit is None or size <= limit else max(1, min(seq, limit) - axis.index)
         return sizes
 
     def real(self, feed: Mapping[str, np.ndarray]) -> np.ndarray | None:
@@ -108,8 +116,10 @@ class Signature:
             padding = next((padding for padding in self.paddings if padding.input == spec.name), None)
             if spec.role == "data":
                 value: np.ndarray = rng.normal(size=shape)
-            elif spec.role == "mask" and len(shape) < 2:  # lengths, or a switch
+            elif spec.role == "lengths":
                 value = rng.integers(1, sizes.get(SEQ, 1) + 1, shape)
+            elif spec.role == "positions":
+                value = np.broadcast_to(np.arange(shape[-1]), shape)
             else:
                 real = _spread(shape, pattern, seed + index * (pattern == "mixed"))
                 if (
@@ -166,61 +176,3 @@ def _ids(
     marks = [mark for mark in spec.marks if 0 <= mark < spec.limit] or [0]
     fill = padding.value if padding else rng.choice(marks, real.shape) if pattern == "mixed" else marks[0]
     return np.where(real, ids, fill)
-
-
-def describe(tensor: gs.Variable, dims: tuple[int | Axis, ...]) -> Input:
-    """Infer an input's role from the nodes that read it."""
-    dtype = np.dtype(tensor.dtype)
-    if dtype.kind in "OSU":
-        raise Unsupported(f"input {tensor.name!r} holds strings; export the model without its tokenizer")
-    copies = list(downstream(tensor, _copies))
-    heights = [height for node, read in copies for height in _table_heights(node, read)]
-    if heights:
-        marks = tuple(dict.fromkeys(mark for node, _ in copies for mark in _marks(node)))
-        return Input(tensor.name, dtype, dims, "ids", min(heights), marks)
-    if dtype.kind in "iub":
-        return Input(tensor.name, dtype, dims, "mask")
-
-    def is_before_a_product(node: gs.Node, read: gs.Tensor) -> bool:
-        is_outer = dims[2:] == (1,) and is_op(node, "MatMul") and any(x is tensor for x in node.inputs)  # mask @ mask^T
-        return is_outer or not (node.domain or node.op in (*_PRODUCTS, "Shape"))
-
-    before_a_product = downstream(tensor, is_before_a_product)
-    masks = any(_is_score_input(node, read) for node, read in before_a_product)
-    return Input(tensor.name, dtype, dims, "mask" if masks and len(dims) > 1 else "data")
-
-
-def _copies(node: gs.Node, read: gs.Tensor) -> bool:
-    """Whether the node's output holds the values of `read`, perhaps with a few replaced."""
-    picks = is_op(node, "Where") and node.inputs[0] is not read
-    return picks or (is_op(node, *LAYOUTS, "Cast", "Expand", "Tile", "Concat") and node.inputs[0] is read)
-
-
-def _table_heights(node: gs.Node, read: gs.Tensor) -> list[int]:
-    """The number of rows of each table that the node indexes with `read`."""
-    if op := fused_op(node.domain, node.op):
-        given = op.bind(node.inputs)
-        lookups = zip(op.inputs_with(Role.IDS), op.inputs_with(Role.TABLE))
-        return [given[table].shape[0] for ids, table in lookups if given[ids] is read]
-    if not is_lookup(node) or node.inputs[1] is not read:
-        return []
-    table = node.inputs[0]
-    return [(table if isinstance(table, gs.Constant) else table.inputs[0].inputs[0]).shape[0]]
-
-
-def _marks(node: gs.Node) -> list[int]:
-    """The integers that the node compares its input with, one of which may be the pad id."""
-    if is_op(node, "Cast") and node.attrs["to"] == 9:  # to bool
-        return [0]
-    constants = [t.values for t in node.inputs if isinstance(t, gs.Constant)] if is_op(node, *_COMPARISONS) else []
-    return [int(value) for array in constants for value in np.unique(array)[:8] if np.isfinite(value)]
-
-
-def _is_score_input(node: gs.Node, read: gs.Tensor) -> bool:
-    """Whether the node uses `read` to mask or bias attention."""
-    if op := fused_op(node.domain, node.op):
-        given = op.bind(node.inputs)
-        return any(given[name] is read for name in op.inputs_with(Role.KEY_MASK, Role.LENGTHS, Role.SCORE_BIAS))
-    if node.op == "Attention":
-        return any(tensor is read for tensor in node.inputs[3:])  # those after Q, K and V
-    return is_op(node, "Softmax") and any(reader.op in _PRODUCTS for reader, _ in downstream(node.outputs[0], _copies))

@@ -125,6 +125,8 @@ class Levels:
         level = max(map(self._get, node.inputs), default=Level.CONSTANT)
         if is_op(node, "Shape", "Size"):
             return min(level, Level.SHAPE)
-        projects = is_op(node, "MatMul", "Gemm") and isinstance(node.inputs[1], gs.Constant)  # such as one-hot ids
-        embeds = level == Level.IDS and (is_lookup(node) or (projects and len(node.inputs[1].shape) == 2))
+        # One-hot ids times a matrix are a lookup too. Positions times a single row are angles.
+        projects = is_op(node, "MatMul", "Gemm") and isinstance(node.inputs[1], gs.Constant)
+        projects = projects and len(node.inputs[1].shape) == 2 and node.inputs[1].shape[0] > 1
+        embeds = level == Level.IDS and (is_lookup(node) or projects)
         return Level.ACTIVATION if embeds or node.domain or node.op in RANDOM else level

@@ -1,8 +1,9 @@
 """FusedAttention  ->  ONNX Attention where TensorRT has a fused kernel for it, and plain ops where it has none.
 
-Found with TensorRT-RTX 1.7: Attention builds only in half precision and with head sizes that are multiples of 8,
-from 16 up. It rejects `is_causal` beside a mask, and crashes when Q and K are one tensor. ONNX Runtime wants the
-mask's last two axes in full, so the mask passes through an Expand, which `build` takes out again for TensorRT.
+Found with TensorRT-RTX 1.7: Attention builds only in half precision, with two heads or more, and with head sizes that
+are multiples of 8, from 16 up. It rejects `is_causal` beside a mask, and crashes when Q and K are one tensor. ONNX
+Runtime wants the mask's last two axes in full, so the mask passes through an Expand, which `build` takes out again for
+TensorRT.
 """
 
 import functools
@@ -36,7 +37,7 @@ def lower_attention(graph: Graph, node: gs.Node, op: FusedAttention) -> gs.Tenso
     is_square = rows or [s[1] for s in graph.shapes(given["q"])] == [s[1] for s in graph.shapes(given["k"])]
     queries = keys if is_square else add("Shape", padded["q"], start=1, end=2)
     lowest = _LOWEST_FP16 if dtype == np.float16 else LOWEST_BIAS
-    has_kernel = dtype != np.float32 and q is not k and attrs["scale"] > 0
+    has_kernel = dtype != np.float32 and q is not k and heads > 1 and attrs["scale"] > 0
 
     if has_kernel and is_square and not op.bias and attrs["before"] < 0 and attrs["after"] == 0:
         # Packed rows are padded on the right, where no real query looks.

@@ -16,6 +16,7 @@ from ..ir.declined import Declined
 from ..ir.graph import Graph, origin
 from ..ir.identity import IdentityMap, IdentitySet
 from ..ir.traversal import LAYOUTS, producer
+from .exact_numbers import nodes_on_exact_numbers
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,8 @@ def policy_of(node: gs.Node) -> Policy:
 
 def set_precision(graph: Graph, precision: str, wide: Iterable[gs.Tensor] = (), kept: Iterable[gs.Node] = ()) -> None:
     """The tensors in `wide` stay in fp32, and the nodes in `kept` compute in fp32."""
-    _Narrowing(graph, DTYPES[precision], IdentitySet(wide), IdentitySet(kept)).run()
+    in_fp32 = IdentitySet([*kept, *nodes_on_exact_numbers(graph)])
+    _Narrowing(graph, DTYPES[precision], IdentitySet(wide), in_fp32).run()
 
 
 class _Narrowing:

@@ -1,17 +1,21 @@
-"""Poolers that read packed rows as they are, without padding them again."""
+"""Poolers that read packed rows as they are, without padding them again. No sequence affects another's result."""
 
 import math
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
-from ..analysis.row_indices import Rows
+from ..analysis.row_indices import Rows, fill_padding
 from ..analysis.tokens import PackedRewrite, Tokens, pick_of, tokens_of
 from ..ir.graph import Graph
 from ..ir.traversal import is_op, optional_input
 
 
-def pooler(graph: Graph, node: gs.Node, rows: Rows) -> PackedRewrite | None:
-    """The node as a pooler over packed rows, if it is one. Its `build` returns [batch, ...], not packed rows."""
+def pooler(graph: Graph, node: gs.Node, rows: Rows, fill: float) -> PackedRewrite | None:
+    """The node as a pooler over packed rows, if it is one. Its `build` returns [batch, ...], not packed rows.
+
+    `fill` is the value of the node's input at padding.
+    """
     tokens = tokens_of(graph, node.inputs[0]) if node.inputs else None
     if tokens is None:
         return None
@@ -19,14 +23,17 @@ def pooler(graph: Graph, node: gs.Node, rows: Rows) -> PackedRewrite | None:
     if pick := pick_of(graph, node):
 
         def pool(packed: gs.Tensor) -> gs.Tensor:
-            return graph.add("Gather", packed, graph.add("Gather", rows.source, pick.column, axis=1), axis=0)
+            picked = graph.add("Gather", packed, graph.add("Gather", rows.source, pick.column, axis=1), axis=0)
+            real = graph.add(
+                "Reshape", graph.add("Gather", rows.real, pick.column, axis=1), [-1, *[1] * len(tokens.rest)]
+            )
+            return fill_padding(graph, real, picked, tokens.dtype, fill)
 
-    elif _sums_over_tokens(graph, node, tokens):
+    elif fill == 0 and _sums_over_tokens(graph, node, tokens):
 
         def pool(packed: gs.Tensor) -> gs.Tensor:
-            members = graph.cast(rows.members, tokens.dtype)
             flat = packed if len(tokens.rest) == 1 else graph.add("Reshape", packed, [0, math.prod(tokens.rest)])
-            return graph.add("MatMul", members, flat)
+            return _sum_by_sequence(graph, flat, rows, tokens.dtype)
 
     else:
         return None
@@ -36,6 +43,15 @@ def pooler(graph: Graph, node: gs.Node, rows: Rows) -> PackedRewrite | None:
     if target == [-1, *tokens.rest] and len(tokens.rest) == 1:
         return PackedRewrite([(node.inputs[0], tokens)], lambda xs: [pool(xs[0])])
     return PackedRewrite([(node.inputs[0], tokens)], lambda xs: [graph.add("Reshape", pool(xs[0]), target)])
+
+
+def _sum_by_sequence(graph: Graph, packed: gs.Tensor, rows: Rows, dtype: np.dtype) -> gs.Tensor:
+    """A product with [batch, tokens] of 0 and 1. As 0 times NaN is NaN, values that are not finite are summed apart."""
+    add, members = graph.add, graph.cast(rows.members, dtype)
+    is_finite = add("Less", add("Abs", packed), graph.constant(np.inf, dtype))
+    total = add("MatMul", members, add("Where", is_finite, packed, graph.constant(0, dtype)))
+    others = add("MatMul", members, graph.cast(add("Not", is_finite), dtype))
+    return add("Where", add("Greater", others, graph.constant(0, dtype)), graph.constant(np.nan, dtype), total)
 
 
 def _sums_over_tokens(graph: Graph, node: gs.Node, tokens: Tokens) -> bool:

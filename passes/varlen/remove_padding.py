@@ -4,30 +4,48 @@ The source's own glue stays in padded form, so positions come out as they did.
 """
 
 import logging
+from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
 from trtfuse.errors import Unsupported
 from trtfuse.plugins.ops.attention import FusedAttention
-from trtfuse.plugins.ops.base import DOMAIN, Role
+from trtfuse.plugins.ops.base import Role
 from trtfuse.plugins.ops.catalog import fused_op
 
 from ..analysis.masks import padding_of
-from ..analysis.padding_reach import first_reached
+from ..analysis.padding_reach import Reach, reach_without_padding
 from ..analysis.tokens import PackedRewrite, token_wise, tokens_of
+from ..dependence.element import Source
+from ..ir.assumptions import Assumptions
 from ..ir.declined import Declined
-from ..ir.graph import Graph, origin
-from ..ir.identity import IdentityMap, IdentitySet
+from ..ir.graph import Graph, describe_writer, origin
+from ..ir.identity import IdentityMap
 from ..ir.packing import CU_SEQLENS, MAX_SEQLEN, Packing
 from ..ir.signature import BATCH, SEQ
-from ..ir.traversal import ancestors
 from .repack import Repacking
 
 logger = logging.getLogger(__name__)
 
+CANNOT_PACK = "cannot remove padding from this model: "
+
 
 class CannotPack(Unsupported):
     """Padding cannot be removed from this model. The graph's nodes are as they were."""
+
+
+@dataclass(frozen=True)
+class Removal:
+    """The proof that padding can be removed, and what follows from it."""
+
+    reach: Reach
+    assumes: Assumptions
+    packing: Packing | None  # if the inputs are to be packed
+    output_fills: list[list[float]]  # for each output that is to be packed: its values at padding. Else empty.
+
+    @property
+    def mixes_rows(self) -> bool:
+        return Source.OTHER_ROWS in self.reach.sources
 
 
 def obstacle(graph: Graph) -> str | None:
@@ -41,22 +59,49 @@ def obstacle(graph: Graph) -> str | None:
         missed = next((miss for miss in graph.missed if miss.family == FusedAttention.family), None)
         if missed:
             return f"attention at node {missed.node!r} did not fuse: {missed.reason}"
+        if explicit := next(iter(graph.explicit_biases), None):
+            return f"no attention block hides padding by one mask: of the bias at {explicit.node!r}, {explicit.cause}"
         return "no attention block hides padding by a [batch, seq] mask; export it with its attention mask as an input"
     return None
 
 
-def remove_padding(graph: Graph, packed_inputs: bool) -> None:
-    """With `packed_inputs`, the graph's inputs and outputs become packed too. Raises `CannotPack`."""
+def plan_removal(graph: Graph, packed_inputs: bool) -> Removal:
+    """With `packed_inputs`, the graph's inputs and outputs are to be packed too. It edits nothing."""
     try:
         if reason := obstacle(graph):
             raise Declined(reason)
-        (padding,) = graph.signature.paddings
-        nodes = [node for node in graph.nodes() if graph.is_activation(node.outputs[0])]
-        work = Repacking(graph, padding, packing_of(graph) if packed_inputs else None)
-        plans = _plans(graph, nodes, work)
+        packing = packing_of(graph) if packed_inputs else None
+        reach, assumes = reach_without_padding(graph, graph.signature.paddings[0], packed_inputs)
+        return Removal(reach, assumes, packing, [_output_fill(reach, x) if packing else [] for x in graph.outputs])
     except Declined as reason:
-        raise CannotPack(f"cannot remove padding from this model: {reason}") from None
+        raise CannotPack(f"{CANNOT_PACK}{reason}") from None
+
+
+def remove_padding(graph: Graph, removal: Removal) -> None:
+    nodes = [node for node in graph.nodes() if graph.is_activation(node.outputs[0])]
+    work = Repacking(graph, removal.reach, removal.packing)
+    plans: IdentityMap[gs.Node, PackedRewrite] = IdentityMap()
+    for node in nodes:
+        if all(tensor in removal.reach.fills for tensor in node.outputs):
+            try:
+                if plan := _mixing_op(graph, node, work) or token_wise(graph, node):
+                    plans[node] = plan
+            except Declined as declined:
+                logger.debug("node %r stays padded: %s", origin(node.name), declined)
     work.apply(nodes, plans)
+    graph.signature.assumes |= removal.assumes
+
+
+def _output_fill(reach: Reach, output: gs.Tensor) -> list[float]:
+    if tokens_of(reach.graph, output):
+        if (fill := reach.output_fill(output)) is None:
+            cause = f"{describe_writer(output)} gives an output values at padding that are not one fill"
+            raise Declined(cause, "leave varlen off")
+        return fill
+    if any(Source.LENGTH in size.sources for size in reach.tracer.shape(output)):
+        cause = f"the output of {describe_writer(output)} grows with the sequence, but does not hold one row a token"
+        raise Declined(cause, "leave varlen off")
+    return []
 
 
 def packing_of(graph: Graph) -> Packing:
@@ -76,21 +121,6 @@ def packing_of(graph: Graph) -> Packing:
     if not orders:
         raise Declined("its mask is its only per-token input")
     return Packing(padding, orders, dropped)
-
-
-def _plans(graph: Graph, nodes: list[gs.Node], work: Repacking) -> IdentityMap[gs.Node, PackedRewrite]:
-    """The rewrites of as many nodes as can run packed without changing a result."""
-    packed_inputs = work.packing is not None
-    plans = IdentityMap(
-        (node, plan) for node in nodes if (plan := _mixing_op(graph, node, work) or token_wise(graph, node))
-    )
-    culprit = first_reached(graph, work.padding, IdentitySet(plans), packed_inputs)
-    if culprit:  # A pooler may fill padding with its own value, as max pooling does. Try leaving the head padded.
-        fused = [node.outputs[0] for node in nodes if node.domain == DOMAIN and node in plans]
-        plans = IdentityMap((node, plans[node]) for node in ancestors(fused) if node in plans)
-        if first_reached(graph, work.padding, IdentitySet(plans), packed_inputs):
-            raise Declined(f"padded positions reach a result through {culprit}", "mask them there, or leave varlen off")
-    return plans
 
 
 def _mixing_op(graph: Graph, node: gs.Node, work: Repacking) -> PackedRewrite | None:

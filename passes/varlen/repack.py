@@ -4,21 +4,24 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from ..analysis.masks import mask_tensor
+from ..analysis.padding_reach import Reach
 from ..analysis.probe_setup import input_levels, probe_at
-from ..analysis.row_indices import MaskedRows, Rows
+from ..analysis.row_indices import MaskedRows, Rows, fill_padding
 from ..analysis.tokens import PackedRewrite, Tokens, tokens_of
 from ..analysis.views import transpose
 from ..ir.graph import Graph
 from ..ir.identity import IdentityMap
 from ..ir.packing import CU_SEQLENS, MAX_SEQLEN, Packing
-from ..ir.signature import Padding
 from ..ir.traversal import producer, readers
 from .pooling import pooler
 
 
 class Repacking:
-    def __init__(self, graph: Graph, padding: Padding, packing: Packing | None) -> None:
-        self.graph, self.padding, self.packing = graph, padding, packing
+    def __init__(self, graph: Graph, reach: Reach, packing: Packing | None) -> None:
+        padding = reach.premises.padding
+        assert padding is not None
+        self.graph, self.padding, self.packing, self.fills = graph, padding, packing, reach.fills
+        self.pad_ids = {padding.input: padding.value, **reach.premises.pad_ids}
         self.packed: IdentityMap[gs.Tensor, gs.Tensor] = IdentityMap()  # from a padded tensor to its packed form
         self.inputs = {tensor.name: tensor for tensor in graph.inputs if not packing or tensor.name != packing.dropped}
         if packing is None:
@@ -43,8 +46,8 @@ class Repacking:
                 for old, new in zip(node.outputs, self._build(plan)):
                     self.packed[old] = new
                     graph.inherit(old, new)
-                    swaps.append((old, self._pad(new, self._tokens(old), 0)))
-            elif node.inputs and node.inputs[0] in self.packed and (plan := pooler(graph, node, self.rows)):
+                    swaps.append((old, self._pad(new, self._tokens(old), self.fills[old])))
+            elif plan := self._pooler(node):
                 swaps.append((node.outputs[0], self._build(plan)[0]))
         graph.scope = "trtfuse"
         if self.packing:
@@ -62,6 +65,11 @@ class Repacking:
         assert tokens is not None
         return tokens
 
+    def _pooler(self, node: gs.Node) -> PackedRewrite | None:
+        if not node.inputs or node.inputs[0] not in self.packed:
+            return None
+        return pooler(self.graph, node, self.rows, self.fills.get(node.inputs[0], 0))
+
     def _build(self, plan: PackedRewrite) -> list[gs.Tensor]:
         return plan.build([self._pack(tensor, tokens) if tokens else tensor for tensor, tokens in plan.reads])
 
@@ -73,10 +81,7 @@ class Repacking:
         swaps = [(reads[axis].outputs[0], size) for axis, size in sizes.items() if axis in reads]
         if old.name in self.inputs:
             self.packed[old] = self.inputs[old.name]
-            return [
-                *swaps,
-                (old, self._pad(self.inputs[old.name], tokens, padding.value if old.name == padding.input else 0)),
-            ]
+            return [*swaps, (old, self._pad(self.inputs[old.name], tokens, self.pad_ids.get(old.name, 0)))]
         mask = graph.add("Not", self.rows.real) if padding.inverted else self.rows.real
         mask = graph.cast(mask, tokens.dtype)
         return [
@@ -101,14 +106,11 @@ class Repacking:
             return self.graph.add("Reshape", tensor, [-1, *tokens.rest])
         return None
 
-    def _pad(self, packed: gs.Tensor, tokens: Tokens, fill: int) -> gs.Tensor:
+    def _pad(self, packed: gs.Tensor, tokens: Tokens, fill: float) -> gs.Tensor:
         graph, real = self.graph, self.rows.real
         if tokens.rest:
             real = graph.add("Unsqueeze", real, list(range(2, len(tokens.order))))
-        rows = self.rows.pad(packed)
-        if tokens.dtype.kind == "b":
-            return self._in_order(graph.add("And", real, rows), tokens)
-        return self._in_order(graph.add("Where", real, rows, graph.constant(fill, tokens.dtype)), tokens)
+        return self._in_order(fill_padding(graph, real, self.rows.pad(packed), tokens.dtype, fill), tokens)
 
     def _in_order(self, by_token: gs.Tensor, tokens: Tokens) -> gs.Tensor:
         return transpose(self.graph, by_token, np.argsort(tokens.order).tolist())

@@ -41,7 +41,8 @@ _CONSTANTS = """
     merged_shape = Concat<axis = 0>(first, first, width)
 """
 
-# `source` [batch, longest] is the packed row for each padded position, and `real` says whether there is one.
+# `source` [batch, longest] is the packed row for each padded position, and `real` says whether there is one. Padding
+# repeats the sequence's own first row: another's might hold a NaN, which a weight of 0 does not remove.
 _PAD = """
     cu = Cast<to = 7>(cu_seqlens)
     cu_size = Shape(cu)
@@ -53,7 +54,9 @@ _PAD = """
     ends_2d = Unsqueeze(ends, second)
     rows = Add(starts_2d, columns)
     real = Less(rows, ends_2d)
-    source = Where(real, rows, zero)
+    has_tokens = Less(starts_2d, ends_2d)
+    first_row = Where(has_tokens, starts_2d, zero)
+    source = Where(real, rows, first_row)
     q_padded = Gather(q, source)
     k_padded = Gather(k, source)
     v_padded = Gather(v, source)

@@ -5,6 +5,7 @@ and what it may compute in half precision. Passes ask these questions and need n
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -117,6 +118,11 @@ class FusedOp:
     def overflow_variant(self) -> "FusedOp | None":
         """A variant whose output is an inner value that can overflow fp16 even where this op's output does not."""
         return None
+
+    @property
+    def lowest_output(self) -> float:
+        """A lower bound for its outputs. A maximum over tokens ignores zeros at padding if the bound is 0."""
+        return -math.inf
 
     @property
     def packed_variant(self) -> "FusedOp | None":

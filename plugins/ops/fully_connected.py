@@ -41,6 +41,10 @@ class FullyConnected(FusedOp):
     def overflow_variant(self) -> "FullyConnected | None":
         return FullyConnected() if self.activation else None  # the product can overflow before the activation
 
+    @property
+    def lowest_output(self) -> float:
+        return 0 if self.activation == "Relu" and not self.gated else super().lowest_output
+
     def body(self) -> str:
         activation = ACTIVATIONS[self.activation]
         if not self.gated:

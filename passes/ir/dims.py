@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
 
-from ..ir.declined import Declined
-from ..ir.graph import Graph, ProbedShapes
-from ..ir.signature import Axis
+from .declined import Declined
+from .graph import Graph, ProbedShapes
+from .signature import Axis
 
 
 class Dim(NamedTuple):

@@ -1,0 +1,175 @@
+"""What the rules share: the premises about padding, symbolic shapes, and new index variables."""
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import onnx_graphsurgeon as gs
+
+from ..ir.declined import Declined
+from ..ir.dims import fit
+from ..ir.graph import Graph
+from ..ir.identity import IdentityMap
+from ..ir.signature import BATCH, Padding
+from .by_distance import Grid
+from .element import Column, Element, Source, Token, Value, combine, either, given, split, tokens_in
+from .polynomial import ZERO, Index, Polynomial, Sources, Symbol, symbols_of
+
+
+@dataclass(frozen=True)
+class Premises:
+    """What a tracer takes for granted about the inputs. Whoever relies on its answer has to enforce them."""
+
+    padding: Padding | None = None
+    is_binary: bool = False  # the mask holds only 0 and 1
+    is_packed: bool = False  # padding is on the right, and the other inputs' values there are lost
+    pad_ids: Mapping[str, int] = field(default_factory=dict)  # what these inputs hold at padding
+
+
+class Context:
+    def __init__(self, graph: Graph, premises: Premises) -> None:
+        self.graph, self.premises = graph, premises
+        self.grid: Grid | None = None  # set to examine an attention bias
+        self._shapes: IdentityMap[gs.Tensor, Index] = IdentityMap()
+        self._sizes: dict[tuple[int, ...], Polynomial] = {}
+        self._probed: dict[Polynomial, tuple[int, ...]] = {}
+
+    @functools.cached_property
+    def marker_shape(self) -> Index:
+        """[batch, seq] of the input that marks padding. There must be one."""
+        assert self.premises.padding is not None
+        batch, *rest = self.shape(self.graph.input(self.premises.padding.input))
+        return batch, next((size for size in rest if size != 1), Polynomial.of(1))
+
+    @functools.cached_property
+    def batch(self) -> Polynomial:
+        if self.premises.padding:
+            return self.marker_shape[0]
+        if BATCH not in self.graph.signature.axes:
+            return Polynomial.of(1)
+        return Polynomial.of(Symbol(BATCH, None, frozenset({Source.OTHER_ROWS})))
+
+    @functools.cached_property
+    def row(self) -> Polynomial:
+        """The row of the batch that a question is about."""
+        return ZERO if self.batch == 1 else Polynomial.of(Symbol("row", self.batch, frozenset({Source.OTHER_ROWS})))
+
+    @functools.cached_property
+    def integer_inputs(self) -> frozenset[str]:
+        """The names of the inputs of integers or booleans, apart from the one that marks padding."""
+        marker = self.premises.padding and self.premises.padding.input
+        return frozenset(s.name for s in self.graph.signature.inputs if s.dtype.kind in "iub" and s.name != marker)
+
+    @property
+    def is_left_aligned(self) -> bool:
+        """Whether a row's real tokens come before all of its padding."""
+        padding = self.premises.padding
+        return padding is not None and (self.premises.is_packed or padding.counted)
+
+    def shape(self, tensor: gs.Tensor) -> Index:
+        if tensor not in self._shapes:
+            probed = zip(*self.graph.shapes(tensor))
+            self._shapes[tensor] = tuple(self.size(sizes, (tensor, axis)) for axis, sizes in enumerate(probed))
+        return self._shapes[tensor]
+
+    def size(self, sizes: tuple[int, ...], axis_of: tuple[gs.Tensor, int] | None = None) -> Polynomial:
+        """A size, from its values at the probes. One that is no product of the inputs' axes is a symbol of its own."""
+        if sizes not in self._sizes:
+            if (dim := fit(self.graph, sizes)) is None:
+                sources = {Source.LENGTH}
+                if axis_of is None or self._changes_with_the_batch(*axis_of):
+                    sources.add(Source.OTHER_ROWS)
+                size = Polynomial.of(Symbol(sizes, None, frozenset(sources)))
+            else:
+                size = Polynomial.of(dim.factor)
+                for dynamic in dim.axes:
+                    source = Source.OTHER_ROWS if dynamic.kind == "batch" else Source.LENGTH
+                    size *= Polynomial.of(Symbol(dynamic, None, frozenset({source})))
+            self._sizes[sizes], self._probed[size] = size, sizes
+        return self._sizes[sizes]
+
+    def _changes_with_the_batch(self, tensor: gs.Tensor, axis: int) -> bool:
+        try:
+            larger = self.graph.larger_batch.shape(tensor)
+        except Declined:
+            return True
+        return larger[axis : axis + 1] != self.graph.probes[0].shape(tensor)[axis : axis + 1]
+
+    def variable(self, size: Polynomial, *besides: Polynomial) -> Polynomial:
+        """A variable for an axis of this size, other than those in `besides`.
+
+        It takes the lowest free number, so that every layer asks for the same few elements of the one before.
+        """
+        if size == 1:
+            return ZERO
+        sources = frozenset(Source.POSITION if source is Source.LENGTH else source for source in size.sources)
+        taken, symbols = symbols_of(besides), (Symbol(number, size, sources) for number in itertools.count())
+        return Polynomial.of(next(symbol for symbol in symbols if symbol not in taken))
+
+    def variables(self, shape: Index, *besides: Polynomial) -> Index:
+        index: list[Polynomial] = []
+        for size in shape:
+            index.append(self.variable(size, *besides, *index))
+        return tuple(index)
+
+    def last_token(self, row: Polynomial) -> Polynomial:
+        """The number of a row's real tokens, less one. A row is taken to have a token."""
+        sources = self.token_sources(Token(row, ZERO))
+        symbol = Symbol(("last token", row), self.marker_shape[1], sources, row.symbols, self.is_left_aligned)
+        return Polynomial.of(symbol)
+
+    def row_of_last_token(self, symbol: Symbol) -> Polynomial | None:
+        """The inverse of `last_token`."""
+        name = symbol.name
+        return name[1] if isinstance(name, tuple) and name[0] == "last token" else None
+
+    def token_sources(self, token: Token) -> Sources:
+        """What it depends on whether this token is real."""
+        assert self.premises.padding is not None
+        rows = frozenset() if token.row == self.row else token.row.sources | {Source.OTHER_ROWS}
+        return rows | (token.position.sources - {Source.POSITION}) | {self.premises.padding.input}
+
+    def at_token(self, token: Token, real: Element, padded: Element) -> Element:
+        symbol = token.position.symbol
+        is_found = symbol is not None and symbol.is_real and symbol.parts == token.row.symbols
+        return real if is_found and not token.as_marked else split(token, real, padded)
+
+    def lost_at(self, token: Token) -> Sources:
+        """The source that stands for a lost value at this token, where it is padding."""
+        for start in (ZERO, self.marker_shape[1]):
+            if (column := (token.position - start).constant) is not None:
+                return frozenset({Column(column)})
+        variables = (symbol for symbol in token.position.symbols - token.row.symbols if symbol.size is not None)
+        is_picked = not any(isinstance(symbol.name, int) for symbol in variables)
+        return frozenset({Source.PICKED_PADDING if is_picked else Source.PADDING})
+
+    def merge(self, element: Element, chosen: Callable[[Token], bool] = lambda token: True) -> Element:
+        """Forget which case holds for the `chosen` tokens."""
+        for token in filter(chosen, tokens_in(element)):
+            real, padded = given(element, token, is_real=True), given(element, token, is_real=False)
+            sources = self.token_sources(token)
+            element = combine(lambda a, b, sources=sources: a if a is b else either([a, b], sources), real, padded)
+        return element
+
+    def value(self, element: Element) -> Value:
+        """What holds in all cases."""
+        merged = self.merge(element)
+        assert isinstance(merged, Value)
+        return merged
+
+    def reaches_the_end(self, variable: Polynomial, position: Polynomial) -> bool:
+        """Whether `position` is `variable` plus a constant, and goes up to the last column as that counts up."""
+        offset, symbol = (position - variable).constant, variable.symbol
+        if offset is None or symbol is None or symbol.size not in self._probed:
+            return False
+        return tuple(size + offset for size in self._probed[symbol.size]) == self._probed[self.marker_shape[1]]
+
+
+def broadcast(index: Index, shape: Index) -> Index:
+    """The element of an operand of this shape that an element-wise op reads at `index`."""
+    return tuple(ZERO if size == 1 else at for at, size in zip(index[len(index) - len(shape) :], shape))
+
+
+def with_coordinate(index: Index, axis: int, coordinate: Polynomial) -> Index:
+    return (*index[:axis], coordinate, *index[axis + 1 :])

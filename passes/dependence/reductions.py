@@ -1,0 +1,245 @@
+"""Rules for ops that read a whole axis. Padding drops out of one only where it holds that op's neutral value."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from ..ir.traversal import REDUCTIONS, optional_input
+from .arithmetic import product_bounds
+from .context import Context, broadcast, with_coordinate
+from .element import (
+    HIDDEN,
+    Element,
+    Split,
+    Token,
+    Trace,
+    Value,
+    bounded,
+    combine,
+    from_polynomial,
+    given,
+    sources_in,
+    tokens_in,
+)
+from .moves import Rule
+from .polynomial import ZERO, Index, Polynomial, Symbol, symbols_of
+
+IsNeutral = Callable[[Value, Value], bool]  # takes a term at a real token, and one at padding
+
+
+def is_never_neutral(real: Value, padded: Value) -> bool:
+    return False
+
+
+def adds_nothing(real: Value, padded: Value) -> bool:
+    return padded.is_zero
+
+
+def _is_outscored(real: Value, padded: Value) -> bool:
+    return padded.is_hidden and not real.is_hidden
+
+
+def _is_no_higher(real: Value, padded: Value) -> bool:
+    return padded.high <= real.low or _is_outscored(real, padded)
+
+
+def _is_no_lower(real: Value, padded: Value) -> bool:
+    return padded.low >= real.high or padded.low >= -HIDDEN > real.low
+
+
+def over(context: Context, terms: Element, variable: Polynomial, is_neutral: IsNeutral = is_never_neutral) -> Element:
+    """Bounds for the terms that count as `variable` runs through its axis, and all that a reduction of them reads."""
+    if (symbol := variable.symbol) is None:  # the axis has one element
+        return terms
+    assert symbol.size is not None
+    count_sources = symbol.size.sources
+
+    def has_variable(token: Token) -> bool:
+        return symbol in symbols_of([token.row, token.position])
+
+    token = _running_token(context, terms, variable)
+    if token is None:
+        return combine(lambda x: Value(x.low, x.high, x.sources | count_sources), context.merge(terms, has_variable))
+    mask_sources = context.token_sources(token)
+
+    def summary(real: Value, padded: Value) -> Value:
+        if is_neutral(real, padded):
+            return Value(real.low, real.high, real.sources | mask_sources)
+        sources = sources_in([real, padded]) | mask_sources | count_sources
+        return Value(min(real.low, padded.low), max(real.high, padded.high), sources)
+
+    sides = (context.merge(given(terms, token, is_real=is_real), has_variable) for is_real in (True, False))
+    return combine(summary, *sides)
+
+
+def _running_token(context: Context, terms: Element, variable: Polynomial) -> Token | None:
+    """The token that runs through a row to its end along with `variable`, if the terms depend on one."""
+    for token in tokens_in(terms):
+        if context.reaches_the_end(variable, token.position) and variable.symbol not in token.row.symbols:
+            return token
+    return None
+
+
+def along(
+    context: Context, tensor: gs.Tensor, index: Index, axes: Iterable[int], is_neutral: IsNeutral = is_never_neutral
+) -> Trace[Element]:
+    """`over` for some axes of a tensor. The coordinates of `index` on those axes are ignored."""
+    shape, variables = context.shape(tensor), []
+    axes = sorted(axis % len(shape) for axis in axes)
+    for axis in axes:
+        index = with_coordinate(index, axis, ZERO)
+    for axis in axes:
+        variables.append(context.variable(shape[axis], *index))
+        index = with_coordinate(index, axis, variables[-1])
+    terms = yield tensor, index
+    for variable in reversed(variables):
+        terms = over(context, terms, variable, is_neutral)
+    return terms
+
+
+def _reduce(context: Context, node: gs.Node, output: gs.Tensor, index: Index) -> Trace[Element | None]:
+    x, listed = node.inputs[0], optional_input(node, 1)
+    shape, chosen = context.shape(x), np.zeros(0, int) if listed is None else context.graph.fixed(listed)
+    if chosen is None:
+        return None
+    if not len(chosen) and node.attrs.get("noop_with_empty_axes"):
+        return None
+    axes = sorted(int(axis) % len(shape) for axis in chosen) or list(range(len(shape)))
+    index = _with_axes(index, axes, node)
+    is_glue_vector = len(axes) == 1 and not context.graph.is_activation(x)
+    if is_glue_vector and node.op == "ReduceSum" and (count := (yield from _token_count(context, x, index, axes[0]))):
+        return count
+    is_neutral = {
+        "ReduceMax": _is_no_higher,
+        "ReduceMin": _is_no_lower,
+        "ReduceMean": is_never_neutral,
+        "ReduceLogSumExp": _is_outscored,
+        "ReduceProd": is_never_neutral,
+    }.get(node.op, adds_nothing)
+    terms = yield from along(context, x, index, axes, is_neutral)
+    # A mask may ask whether a query sees any key. One key is enough to show that it does: the query's own.
+    witness = terms
+    if is_glue_vector:
+        own = [at for at in index if at.symbol is not None and at.symbol.size == shape[axes[0]] and at != context.row]
+        if own:
+            witness = yield x, with_coordinate(index, axes[0], own[-1])
+    return combine(lambda summary, one: _reduced(node.op, summary, one), terms, witness)
+
+
+def _with_axes(index: Index, axes: list[int], node: gs.Node) -> Index:
+    """An index of a reduction's output, extended to the rank of its input."""
+    for axis in () if node.attrs.get("keepdims", 1) else axes:
+        index = (*index[:axis], ZERO, *index[axis:])
+    return index
+
+
+def _reduced(op: str, terms: Value, witness: Value) -> Value:
+    low, high = -math.inf, math.inf
+    if op == "ReduceMax":
+        low, high = max(terms.low, witness.low), terms.high
+    elif op == "ReduceMin":
+        low, high = terms.low, min(terms.high, witness.high)
+    elif op == "ReduceMean":
+        low, high = terms.low, terms.high
+    elif op in REDUCTIONS and terms.is_zero:
+        low = high = 0
+    elif op == "ReduceSum" and terms.low >= 0:
+        low = max(terms.low, witness.low)
+    elif op in ("ReduceL1", "ReduceL2", "ReduceSumSquare"):
+        low = 0
+    return bounded(low, max(low, high), terms.sources)
+
+
+def _token_count(context: Context, x: gs.Tensor, index: Index, axis: int) -> Trace[Value | None]:
+    """The sum along the axis, if it counts the real tokens of a row."""
+    variable = context.variable(context.shape(x)[axis], *index)
+    terms = yield x, with_coordinate(index, axis, variable)
+    token = _running_token(context, terms, variable)
+    if token is None or token.position != variable or not isinstance(terms, Split) or len(tokens_in(terms)) > 1:
+        return None
+    real, padded = context.value(terms.real).polynomial, context.value(terms.padded).polynomial
+    if real is None or padded is None or real.constant is None or padded.constant is None:
+        return None
+    return from_polynomial((context.last_token(token.row) + 1) * (real - padded) + context.marker_shape[1] * padded)
+
+
+def _arg_extreme(context: Context, node: gs.Node, output: gs.Tensor, index: Index) -> Trace[Element]:
+    """Where padding cannot win, the result is a real token. A tie of all goes to column 0, which is taken as real."""
+    (x,) = node.inputs
+    axis = node.attrs.get("axis", 0) % len(context.shape(x))
+    size, index = context.shape(x)[axis], _with_axes(index, [axis], node)
+    variable = context.variable(size, *index)
+    terms = yield x, with_coordinate(index, axis, variable)
+    cannot_win = _is_no_higher if node.op == "ArgMax" else _is_no_lower
+    losses = []
+
+    def is_neutral(real: Value, padded: Value) -> bool:
+        may_tie = real.low <= padded.high and padded.low <= real.high and math.isfinite(real.low)
+        losses.append(cannot_win(real, padded) and not (may_tie and node.attrs.get("select_last_index")))
+        return losses[-1]
+
+    summary, token = over(context, terms, variable, is_neutral), _running_token(context, terms, variable)
+    if token is None or token.position != variable or token.as_marked or not all(losses):
+        parts, is_real = symbols_of(index), False
+    else:
+        parts, is_real = token.row.symbols, symbols_of(index) <= token.row.symbols
+    return combine(
+        lambda x: from_polynomial(Polynomial.of(Symbol(object(), size, x.sources, parts | symbols_of(index), is_real))),
+        summary,
+    )
+
+
+def _softmax(context: Context, node: gs.Node, output: gs.Tensor, index: Index) -> Trace[Element]:
+    def weight(others: Value, own: Value) -> Value:
+        sources = sources_in([others, own])
+        if node.op == "LogSoftmax":
+            return Value(high=own.high if _is_outscored(others, own) else 0, sources=sources)
+        return bounded(0, 0 if _is_outscored(others, own) else 1, sources)
+
+    others = yield from along(context, node.inputs[0], index, [node.attrs.get("axis", -1)], _is_outscored)
+    return combine(weight, others, (yield node.inputs[0], index))
+
+
+def _matmul(context: Context, node: gs.Node, output: gs.Tensor, index: Index) -> Trace[Element]:
+    a, b = node.inputs[:2]
+    left, right = context.shape(a), context.shape(b)
+    inner = context.variable(left[-1], *index)
+    columns = index[-1:] if len(right) > 1 else ()
+    rest = index[: len(index) - len(columns)]
+    rows, lead = (rest[-1:], rest[:-1]) if len(left) > 1 else ((), rest)
+    x = yield a, (*broadcast(lead, left[:-2]), *rows, inner)
+    y = yield b, (*broadcast(lead, right[:-2]), inner, *columns)
+    terms = combine(lambda x, y: bounded(*product_bounds(x, y), sources_in([x, y])), x, y)
+    if inner == 0:
+        return terms
+    return combine(lambda x: _reduced("ReduceSum", x, x), over(context, terms, inner, adds_nothing))
+
+
+def _cumulative_sum(context: Context, node: gs.Node, output: gs.Tensor, index: Index) -> Trace[Element | None]:
+    if (listed := context.graph.scalar(node.inputs[1])) is None:
+        return None
+    x, axis = node.inputs[0], int(listed) % len(index)
+    at, variable = index[axis], context.variable(context.shape(x)[axis], *index)
+    terms, is_forward = (yield x, with_coordinate(index, axis, variable)), not node.attrs.get("reverse")
+    if is_forward and isinstance(terms, Value) and terms.is_constant and terms.polynomial is not None:
+        return from_polynomial((at + 1 - node.attrs.get("exclusive", 0)) * terms.polynomial)
+
+    def total(is_neutral: IsNeutral) -> Element:
+        summary = over(context, terms, variable, is_neutral)
+        return combine(lambda x: Value(0 if x.low >= 0 else -math.inf, math.inf, x.sources | at.sources), summary)
+
+    token = _running_token(context, terms, variable)
+    if is_forward and context.is_left_aligned and token and token.position == variable and not token.as_marked:
+        return context.at_token(Token(token.row, at), total(lambda real, padded: True), total(adds_nothing))
+    return total(adds_nothing)
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys((*REDUCTIONS, "ReduceLogSum", "ReduceLogSumExp", "ReduceProd"), _reduce),
+    **dict.fromkeys(("ArgMax", "ArgMin"), _arg_extreme),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
+    "CumSum": _cumulative_sum,
+    "MatMul": _matmul,
+}

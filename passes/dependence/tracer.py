@@ -1,0 +1,130 @@
+"""Follow one element of a tensor back to the inputs, with symbols for its index and for the inputs' sizes.
+
+Nothing is run, so the answer holds for every input. For the mask `(1 - mask[:, None, None, :]) * -1e4`, the element at
+`(row, head, query, key)` is 0 if the token `(row, key)` is real, and -1e4 if it is padding. For a mean over the batch,
+it is an unknown value with `Source.OTHER_ROWS` among its sources.
+
+Each op has a rule, which says what it reads. One with no rule is taken to read everything, so a gap in the rules costs
+a rewrite and never a result.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import onnx_graphsurgeon as gs
+
+from trtfuse.plugins.ops.catalog import fused_op
+
+from ..ir.graph import Graph
+from ..ir.identity import IdentityMap
+from ..ir.traversal import Level, producer
+from . import arithmetic, layers, moves, reductions
+from .context import Context, Premises
+from .element import Element, Source, Split, Token, Trace, Value, tokens_in
+from .leaves import input_element, stored_element
+from .polynomial import Index
+
+_RULES: dict[str, moves.Rule] = {
+    **dict.fromkeys(arithmetic.OPS, arithmetic.elementwise),
+    **moves.RULES,
+    **reductions.RULES,
+    **layers.RULES,
+}
+# Limits that keep the work linear in the graph's size.
+_MAX_ELEMENTS = 512  # of one tensor
+_MAX_TOKENS = 4  # that one element is split by
+
+
+class _Loss(NamedTuple):
+    token_of: Callable[[Index], Token]
+    low: float
+    high: float
+
+
+@dataclass
+class _Traced:
+    element: Element = field(default_factory=Value)
+    reads: list[tuple[gs.Tensor, Index]] = field(default_factory=list)
+
+
+class Tracer(Context):
+    """Its answers are cached. They stay valid across passes, which only replace a tensor with an equal one."""
+
+    def __init__(self, graph: Graph, premises: Premises | None = None) -> None:
+        super().__init__(graph, premises or Premises())
+        self._traced: IdentityMap[gs.Tensor, dict[Index, _Traced]] = IdentityMap()
+        self._losses: IdentityMap[gs.Tensor, _Loss] = IdentityMap()
+
+    def lose_padding(self, tensor: gs.Tensor, token_of: Callable[[Index], Token], low: float, high: float) -> None:
+        """Suppose that a rewrite changes the tensor at padding, within these bounds. Call it before tracing readers."""
+        self._losses[tensor] = _Loss(token_of, low, high)
+
+    def element(self, tensor: gs.Tensor, index: Index) -> Element:
+        """Raises `Declined` if a shape on the way is unknown."""
+        answer = self._known(tensor, index)
+        stack = [] if answer is not None else [(tensor, index, _Traced(), self._trace(tensor, index))]
+        while stack:
+            tensor, index, traced, steps = stack[-1]
+            try:
+                read = next(steps) if answer is None else steps.send(answer)
+            except StopIteration as finished:
+                traced.element = finished.value
+                self._traced.setdefault(tensor, {})[index] = traced
+                stack.pop()
+                answer = self._known(tensor, index)
+                continue
+            traced.reads.append(read)
+            if (answer := self._known(*read)) is None:
+                stack.append((*read, _Traced(), self._trace(*read)))
+        assert answer is not None
+        return answer
+
+    def first_to_read(self, tensor: gs.Tensor, index: Index, source: Hashable) -> gs.Node | None:
+        """The node at which `source` first reaches real tokens, on the way to an element that was traced."""
+
+        def is_reached(read: tuple[gs.Tensor, Index]) -> bool:
+            element = self._known(*read)
+            while isinstance(element, Split):
+                element = element.real
+            return element is not None and element.exact is None and source in element.sources and bool(read[0].inputs)
+
+        while traced := self._traced.get(tensor, {}).get(index):
+            if (read := next(filter(is_reached, traced.reads), None)) is None:
+                break
+            tensor, index = read
+        return producer(tensor)
+
+    def _known(self, tensor: gs.Tensor, index: Index) -> Element | None:
+        known = self._traced.get(tensor, {})
+        if index not in known:
+            if len(known) < _MAX_ELEMENTS or not tensor.inputs:
+                return None
+            return Value(sources=frozenset({*Source, *(spec.name for spec in self.graph.signature.inputs)}))
+        if (loss := self._losses.get(tensor)) is None:
+            return known[index].element
+        token = loss.token_of(index)
+        return self.at_token(token, known[index].element, Value(loss.low, loss.high, self.lost_at(token)))
+
+    def _trace(self, tensor: gs.Tensor, index: Index) -> Trace[Element]:
+        if isinstance(tensor, gs.Constant):
+            return stored_element(self, tensor.values, index)
+        if (node := producer(tensor)) is None:
+            return input_element(self, tensor, index)
+        element: Element | None = None
+        if op := fused_op(node.domain, node.op):
+            element = yield from layers.fused_element(self, node, op, index)
+        elif not node.domain and self._has_shape_from_sizes(node):
+            element = moves.made_up_element(self, node, index)
+            if element is None and node.op in _RULES:
+                element = yield from _RULES[node.op](self, node, tensor, index)
+        if element is None:
+            element = yield from layers.unknown_op(self, node, tensor, index)
+        if isinstance(element, Split) and (extra := tokens_in(element)[_MAX_TOKENS:]):
+            element = self.merge(element, extra.__contains__)
+        return element
+
+    def _has_shape_from_sizes(self, node: gs.Node) -> bool:
+        """Whether the output's shape is decided by sizes alone, and not by what the inputs hold."""
+        deciding = node.inputs[moves.FIRST_SHAPE_INPUT.get(node.op, len(node.inputs)) :]
+        return all(self.graph.levels.of(tensor) <= Level.SHAPE for tensor in deciding)

@@ -1,0 +1,124 @@
+"""Infer what an input is from how the graph uses it.
+
+A role chooses example values, and says which inputs are worth examining as masks. No rewrite rests on a role alone.
+"""
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtfuse.errors import Unsupported
+from trtfuse.plugins.ops.base import Role
+from trtfuse.plugins.ops.catalog import fused_op
+
+from .signature import BATCH, Axis, Input, InputRole
+from .traversal import LAYOUTS, downstream, is_lookup, is_op, producer
+
+_PRODUCTS = ("MatMul", "Gemm", "Einsum", "Conv", "MatMulInteger", "LayerNormalization", "RMSNormalization")
+_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_MAX_MARKS = 32  # of one constant
+
+
+def describe(tensor: gs.Variable, dims: tuple[int | Axis, ...]) -> Input:
+    dtype = np.dtype(tensor.dtype)
+    if dtype.kind in "OSU":
+        raise Unsupported(f"input {tensor.name!r} holds strings; export the model without its tokenizer")
+    copies = list(downstream(tensor, _copies))
+    marks = tuple(dict.fromkeys(mark for node, _ in copies for mark in _marks(node)))
+    if heights := [height for node, read in copies for height in _table_heights(node, read)]:
+        return Input(tensor.name, dtype, dims, "ids", min(heights), marks)
+    role = _integer_role(tensor, dims) if dtype.kind in "iub" else _float_role(tensor, dims)
+    return Input(tensor.name, dtype, dims, role, marks=marks if role in ("switch", "opaque") else ())
+
+
+def is_cache(tensor: gs.Variable) -> bool:
+    """Whether the input is [batch, heads, past, head_size] keys or values, which attention extends."""
+    if len(tensor.shape) != 4 or np.dtype(tensor.dtype).kind in "iub":
+        return False
+    for node, read in downstream(tensor, lambda node, _: is_op(node, "Cast", "Identity")):
+        if is_op(node, "Attention") and any(past is read for past in node.inputs[4:6]):
+            return True
+        if is_op(node, "Concat") and not isinstance(tensor.shape[node.attrs["axis"] % 4], int):
+            onward = downstream(node.outputs[0], lambda reader, _: not reader.domain)
+            if node.attrs["axis"] % 4 and any(is_op(reader, "Softmax", "Attention") for reader, _ in onward):
+                return True
+    return False
+
+
+def _integer_role(tensor: gs.Variable, dims: tuple[int | Axis, ...]) -> InputRole:
+    def stays_glue(node: gs.Node, read: gs.Tensor) -> bool:
+        return not (node.domain or is_lookup(node) or node.op in ("Shape", "Softmax", "Attention"))
+
+    reaches_scores = any(_is_score_input(node, read) for node, read in downstream(tensor, stays_glue))
+    is_integer = np.dtype(tensor.dtype).kind != "b"
+    if all(dim in (1, BATCH) for dim in dims):
+        is_length = is_integer and BATCH in dims and reaches_scores
+        return "lengths" if is_length else "opaque" if is_integer and not reaches_scores else "switch"
+    if is_integer and _holds_positions(tensor):
+        return "positions"
+    return "mask" if reaches_scores and len(dims) > 1 else "opaque"
+
+
+def _holds_positions(tensor: gs.Variable) -> bool:
+    """Whether the input becomes an angle, or is subtracted from itself."""
+    copies = list(downstream(tensor, _copies))
+    for node, _ in copies:
+        if is_op(node, "Sub") and sum(reader is node for reader, _ in copies) == 2:
+            return True
+
+    def scales(node: gs.Node, read: gs.Tensor) -> bool:
+        return _copies(node, read) or is_op(node, "Concat", "Div", "Einsum", "MatMul", "Mul")
+
+    return any(is_op(node, "Sin", "Cos") for node, _ in downstream(tensor, scales))
+
+
+def _float_role(tensor: gs.Variable, dims: tuple[int | Axis, ...]) -> InputRole:
+    def is_before_a_product(node: gs.Node, read: gs.Tensor) -> bool:
+        is_outer = dims[2:] == (1,) and is_op(node, "MatMul") and any(x is tensor for x in node.inputs)  # mask @ mask^T
+        return is_outer or not (node.domain or node.op in (*_PRODUCTS, "Shape"))
+
+    masks = any(_is_score_input(node, read) for node, read in downstream(tensor, is_before_a_product))
+    return "mask" if masks and len(dims) > 1 else "data"
+
+
+def _copies(node: gs.Node, read: gs.Tensor) -> bool:
+    """Whether the node's output holds the values of `read`, perhaps with a few replaced."""
+    picks = is_op(node, "Where") and node.inputs[0] is not read
+    return picks or (is_op(node, *LAYOUTS, "Cast", "Expand", "Tile", "Concat") and node.inputs[0] is read)
+
+
+def _table_heights(node: gs.Node, read: gs.Tensor) -> list[int]:
+    """The number of entries in each stored table that the node indexes with `read`."""
+    if op := fused_op(node.domain, node.op):
+        given = op.bind(node.inputs)
+        lookups = zip(op.inputs_with(Role.IDS), op.inputs_with(Role.TABLE))
+        return [given[table].shape[0] for ids, table in lookups if given[ids] is read]
+    if is_op(node, "OneHot") and node.inputs[0] is read and isinstance(node.inputs[1], gs.Constant):
+        return [int(node.inputs[1].values.item())]
+    if is_op(node, "Gather") and node.inputs[1] is read:
+        table, axis = node.inputs[0], node.attrs.get("axis", 0)
+    elif node.op == "RotaryEmbedding" and not node.domain and node.inputs[-1] is read:
+        table, axis = node.inputs[1], 0
+    else:
+        return []
+    if (dequantize := producer(table, "DequantizeLinear")) is not None:
+        table = dequantize.inputs[0]
+    is_table = isinstance(table, gs.Constant) and -len(table.shape) <= axis < len(table.shape)
+    return [table.shape[axis]] if is_table else []
+
+
+def _marks(node: gs.Node) -> list[int]:
+    """The integers that the node compares its input with, one of which may be the pad id."""
+    if is_op(node, "Cast") and node.attrs["to"] == 9:  # to bool
+        return [0]
+    constants = [t.values for t in node.inputs if isinstance(t, gs.Constant)] if is_op(node, *_COMPARISONS) else []
+    return [int(value) for array in constants for value in np.unique(array)[:_MAX_MARKS] if np.isfinite(value)]
+
+
+def _is_score_input(node: gs.Node, read: gs.Tensor) -> bool:
+    """Whether the node uses `read` to mask or bias attention."""
+    if op := fused_op(node.domain, node.op):
+        given = op.bind(node.inputs)
+        return any(given[name] is read for name in op.inputs_with(Role.KEY_MASK, Role.LENGTHS, Role.SCORE_BIAS))
+    if node.op.endswith("Attention"):
+        return any(tensor is read for tensor in node.inputs[3:])  # those after Q, K and V
+    return is_op(node, "Softmax") and any(reader.op in _PRODUCTS for reader, _ in downstream(node.outputs[0], _copies))
