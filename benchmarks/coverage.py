@@ -14,16 +14,21 @@ import sys
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import trtfuse
 from benchmarks.peers import onnxruntime_optimizer, onnxscript_optimizer
 from trtfuse.compiler.pipeline import fuse
-from trtfuse.compiler.stages import Source
+from trtfuse.compiler.stages import Fused
+from trtfuse.formats.metadata import Metadata
+from trtfuse.formats.profiles import ProfileSpec
 from trtfuse.onnx_model.cpu_runner import GraphRunner
 from trtfuse.onnx_model.read import read_model
 from trtfuse.options import Settings
-from trtfuse.verification.compare import Subject, load_reference, verify_result
+from trtfuse.passes.ir.assumptions import Assumptions
+from trtfuse.verification.compare import Subject, verify_result
+from trtfuse.verification.reference import Reference
 
 Optimizer = Callable[[str, str], None]
 _MODEL_TYPES = ("bert", "bert_tf", "bert_keras", "gpt2", "t5", "vit")
@@ -34,7 +39,7 @@ OPTIMIZERS: dict[str, list[Optimizer]] = {
 }
 
 
-def fuses(optimizer: Optimizer, source: Source, path: Path, blocks: int) -> bool:
+def fuses(optimizer: Optimizer, fused: Fused, path: Path, blocks: int) -> bool:
     """Whether the result has an attention node for each block and, under right padding, the source's outputs."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         try:
@@ -42,14 +47,19 @@ def fuses(optimizer: Optimizer, source: Source, path: Path, blocks: int) -> bool
             model = read_model(output)
             if sum("Attention" in node.op_type for node in model.proto.graph.node) < blocks:
                 return False
-            paddings = source.signature.paddings
+            source, paddings = fused.source, fused.interface.paddings
 
             def is_right_padded(feed: dict) -> bool:
                 return not any(((real := p.real(feed[p.input]))[:, 1:] > real[:, :-1]).any() for p in paddings)
 
             run = GraphRunner(model).run
-            subject = Subject(run=run, ran="graph", on="", precision=source.precision, takes=is_right_padded)
-            return bool(verify_result(source, load_reference(source), subject))
+            binary = Assumptions(binary_masks=[padding.input for padding in paddings])
+            metadata = Metadata(source.precision, "off", "source", replace(fused.interface, assumes=binary))
+            profiles = ProfileSpec(Settings()).ranges_to_verify(fused.interface)
+            subject = Subject(
+                run=run, ran="graph", on="", metadata=metadata, profiles=profiles, is_slow=True, takes=is_right_padded
+            )
+            return bool(verify_result(Reference(source), subject))
         except Exception:  # a peer may raise anything
             return False
 
@@ -60,9 +70,9 @@ def main(folder: Path) -> None:
     for case in json.loads((folder / "manifest.json").read_text()):
         if blocks := case["at_least"].get("FusedAttention"):
             path = folder / case["file"]
-            source = fuse(read_model(path), Settings()).source
+            fused = fuse(read_model(path), Settings())
             passed = [
-                name for name, tries in OPTIMIZERS.items() if any(fuses(one, source, path, blocks) for one in tries)
+                name for name, tries in OPTIMIZERS.items() if any(fuses(one, fused, path, blocks) for one in tries)
             ]
             for row in (path.name.split("__")[1], "all"):
                 table[row].update(["Files", *passed])

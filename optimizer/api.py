@@ -24,6 +24,7 @@ def optimize(
     seq: Ranges = None,
     jit: bool = False,
     verify: bool = True,
+    tolerance: float | None = None,
     samples: PathLike | None = None,
     keep_fp32: Collection[str] = (),
     skip: Collection[str] = (),
@@ -43,6 +44,8 @@ def optimize(
         seq: Sequence lengths, as "MIN:OPT:MAX" or a tuple. Give it if you need more than 512 tokens.
         jit: Launch the plugins from Python, instead of embedding their kernels in the engine.
         verify: Compare the result's outputs with the source's.
+        tolerance: The largest error that passes, as a fraction of an output's range. None is 1e-4 for fp32, 0.02 for
+            fp16 and 0.1 for bf16.
         samples: Your own inputs, as an `.npz` or JSON Lines file, for verification and for measuring fp16 ranges.
         keep_fp32: Names, op types or glob patterns of the nodes to keep in fp32.
         skip: Names of passes to leave out.
@@ -82,6 +85,7 @@ def build(
     timing_cache: PathLike | None = None,
     jit: bool = False,
     verify: bool = True,
+    tolerance: float | None = None,
     samples: PathLike | None = None,
     keep_fp32: Collection[str] = (),
     skip: Collection[str] = (),
@@ -107,7 +111,7 @@ def build(
         gpus: The GPUs for TensorRT-RTX to build for, such as `["sm_89"]`.
         workspace: The builder's limit on scratch memory, in bytes or as a size such as "2G".
         timing_cache: A file in which full TensorRT keeps its timings between builds.
-        jit, verify, samples, keep_fp32, skip, before, after, dump, progress: As in `optimize`.
+        jit, verify, tolerance, samples, keep_fp32, skip, before, after, dump, progress: As in `optimize`.
 
     Returns:
         The engine's graph, its report and its path. `load` runs it.
@@ -123,7 +127,12 @@ def build(
 
 
 def verify(
-    source: Model, result: Model, runtime: str | None = None, *, samples: PathLike | None = None
+    source: Model,
+    result: Model,
+    runtime: str | None = None,
+    *,
+    samples: PathLike | None = None,
+    tolerance: float | None = None,
 ) -> Verification:
     """Run a result and its source on the same inputs, and compare their outputs.
 
@@ -132,6 +141,7 @@ def verify(
         result: A fused model, an engine file or a `Result`, as in `load`.
         runtime: "onnxruntime", "kernels" or "tensorrt". The default is as in `load`.
         samples: Your own inputs, as an `.npz` or JSON Lines file, to try besides the generated ones.
+        tolerance: As in `optimize`.
 
     Returns:
         What `ran` ("graph", "kernels" or "engine"), the `trials`, and the largest `error`.
@@ -139,14 +149,17 @@ def verify(
     Raises:
         CheckFailed: An output differs by more than the tolerance.
     """
+    settings = Settings.from_arguments(locals())
     with contextlib.closing(open_backend(result, runtime, exact=True)) as backend:
-        return verify_stored(read_source(source), backend, Settings(samples=samples))
+        return verify_stored(read_source(source), backend, settings)
 
 
 def explain(
     model: Model, *, skip: Collection[str] = (), before: Sequence[UserPass] = (), after: Sequence[UserPass] = ()
 ) -> Explanation:
-    """Find out what fuses in each layer, what does not, and why. Nothing is verified or written.
+    """Find out what fuses in each layer, what does not and why, and whether the model packs.
+
+    Nothing is verified or written.
 
     Args:
         model: The source, in any form that `optimize` takes.

@@ -1,9 +1,9 @@
-"""`check`: compare a model's fused node counts with a counts file."""
+"""`check`: compare a model's fused node counts with a counts file, and see that it still packs."""
 
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from trtfuse.passes.ir.declined import Missed
+from trtfuse.passes.varlen.remove_padding import CannotPack
 from trtfuse.plugins.ops.catalog import FAMILIES
 
 from .errors import CheckFailed, Error
@@ -30,6 +31,7 @@ class Comparison:
     expected: dict[str, int]
     report: Report
     updated: bool = False
+    packing_lost: str | None = None  # why padding cannot be removed, if the check asked for that
 
     @property
     def families(self) -> list[str]:
@@ -48,7 +50,7 @@ class Comparison:
 
     @property
     def failed(self) -> bool:
-        return bool(self.drops) and not self.updated
+        return (bool(self.drops) and not self.updated) or self.packing_lost is not None
 
     @property
     def missed(self) -> list[Missed]:
@@ -65,7 +67,9 @@ def check(
     expect: PathLike | Mapping[str, int],
     *,
     update: bool = False,
+    varlen: str = "off",
     verify: bool = True,
+    tolerance: float | None = None,
     before: Sequence[UserPass] = (),
     after: Sequence[UserPass] = (),
 ) -> Report:
@@ -75,17 +79,19 @@ def check(
         model: The source, in any form that `optimize` takes.
         expect: A counts file, or a mapping such as `{"FusedAttention": 12}`. A family left out is not checked.
         update: Write the counts that were found into the counts file, and do not fail on them.
-        verify, before, after: As in `optimize`.
+        varlen: With "packed" or "inside", also fail if padding cannot be removed in that way.
+        verify, tolerance, before, after: As in `optimize`.
 
     Returns:
         The report, with the counts that were found.
 
     Raises:
-        CheckFailed: A count fell, or the result differs from the source.
+        CheckFailed: A count fell, padding cannot be removed, or the result differs from the source.
     """
     comparison = compare_counts(model, expect, Settings.from_arguments(locals()), update=update)
     if comparison.failed:
-        lines = [*map(comparison.change, comparison.drops), *map(str, comparison.missed)]
+        lines = [comparison.packing_lost] if comparison.packing_lost else []
+        lines += [*map(comparison.change, comparison.drops), *map(str, comparison.missed)]
         raise CheckFailed("\n".join(lines))
     return comparison.report
 
@@ -104,10 +110,13 @@ def compare_counts(
     source = read_source(model)
     if update and not isinstance(expect, Mapping):
         require_writable(expect, *source.paths)
-    report = optimize_model(source, settings).result.report
+    try:
+        report, packing_lost = optimize_model(source, settings).result.report, None
+    except CannotPack as error:
+        report, packing_lost = optimize_model(source, replace(settings, varlen="off")).result.report, str(error)
     if update and not isinstance(expect, Mapping) and expected != report.counts:
         write_bytes(expect, json_bytes(report.counts))
-    return Comparison(expected, report, update)
+    return Comparison(expected, report, update, packing_lost)
 
 
 def read_counts(path: PathLike, may_be_empty: bool = False) -> dict[str, int]:

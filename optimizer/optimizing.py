@@ -1,26 +1,36 @@
 """Compile a model, and verify the compiled graph against it on the CPU."""
 
 import contextlib
+import itertools
 import logging
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from trtfuse.passes.ir.signature import Padding
 from trtfuse.plugins.ops.base import DOMAIN
 
-from .compiler.pipeline import compile_model
+from .compiler.narrowing import narrowed_names
+from .compiler.pipeline import compile_model, fuse, unpad
 from .compiler.stages import Compiled, Source
 from .errors import CheckFailed
 from .formats.metadata import Metadata
+from .formats.profiles import ProfileSpec
 from .formats.report import Verification
 from .onnx_model.cpu_runner import GraphRunner, RunFailed
 from .onnx_model.light_model import LightModel
 from .options import Settings
 from .result import Result
-from .verification.compare import Subject, load_reference, verify_result
+from .verification.compare import Mismatch, Subject, in_results_form, limit_for, verify_result
+from .verification.fp32_search import fewest_that_pass
 from .verification.quantizer_cuts import CutRunner, quantizer_inputs
+from .verification.reference import Reference
+from .verification.unread_inputs import require_inputs_read
 
 logger = logging.getLogger(__name__)
+
+_ROUNDS = 3
+_MARGIN = 0.6  # of the tolerance, which the search aims for so that other inputs pass too
 
 
 @dataclass(frozen=True)
@@ -34,41 +44,85 @@ class Optimized:
 
 
 def optimize_model(model: LightModel, settings: Settings, *, paddings: Sequence[Padding] = ()) -> Optimized:
-    """The keyword arguments are those of `compile_model`. Raises `CheckFailed` if the graph differs from the source."""
+    """`paddings` is as in `fuse`. Raises `CheckFailed` if the graph differs from the source."""
     settings.progress("Fusing", 0, 0)
     compiled = compile_model(model, settings, paddings=paddings)
-    result, report = compiled.model, compiled.report
+    result = compiled.model
     if _asks_nothing_new(compiled, settings):
         logger.info("the model is already optimized with these settings, so it stays as it is")
-        result, report.nodes_after = model, report.nodes_before
+        result, compiled.report.nodes_after = model, compiled.report.nodes_before
     if settings.verify:
         settings.progress("Verifying", 0, 0)
-        report.verification = _verify_graph(compiled, result)
-    return Optimized(Result(result, report), compiled.metadata, compiled.source, compiled.suits_packed_attention)
+        reference = Reference(compiled.source)
+        try:
+            compiled.report.verification = _verify_graph(reference, compiled, result, settings)
+        except Mismatch as mismatch:
+            if compiled.report.precision == "fp32":
+                raise CheckFailed(f"{mismatch}; --skip can leave out the pass at fault") from None
+            del compiled, result
+            compiled = _with_nodes_in_fp32(reference, settings, paddings, mismatch)
+            result = compiled.model
+    return Optimized(
+        Result(result, compiled.report), compiled.metadata, compiled.source, compiled.suits_packed_attention
+    )
 
 
-def _verify_graph(compiled: Compiled, result: LightModel) -> Verification:
-    source, graph, report = compiled.source, compiled.graph, compiled.report
-    reference = load_reference(source)
+def _with_nodes_in_fp32(
+    reference: Reference, settings: Settings, paddings: Sequence[Padding], mismatch: Mismatch
+) -> Compiled:
+    """Compile again in half precision, with the nodes kept in fp32 that it takes to pass verification."""
+    model, quiet = reference.source.model, replace(settings, dump=None)
+    names = narrowed_names(unpad(fuse(model, quiet, paddings=paddings), quiet).fused.graph)
+    failed, tries = [mismatch], itertools.count(1)
+
+    def compiled_with(kept: list[str], settings: Settings) -> Compiled:
+        return compile_model(model, replace(settings, keep_fp32=(*settings.keep_fp32, *kept)), paddings=paddings)
+
+    def passes(kept: list[str]) -> bool:
+        settings.progress(f"Looking for nodes to keep in fp32, try {next(tries)}", 0, 0)
+        compiled = compiled_with(kept, quiet)
+        runner, interface = GraphRunner(compiled.model), compiled.metadata.interface
+        limit = _MARGIN * limit_for(reference.source, compiled.report.precision, settings.tolerance)
+        for expected in (failure.expected for failure in failed if failure.expected):
+            actual = runner.run(in_results_form(interface, expected.feed))
+            if any(apart.fault(limit) for _, apart in expected.distances(actual, limit)):
+                return False
+        return True
+
+    for _ in range(_ROUNDS):  # the search uses only the trials that have failed so far
+        if (kept := fewest_that_pass(names, passes)) is None:
+            raise CheckFailed(f"{failed[-1]}; keeping nodes in fp32 does not help, so --skip may find a pass at fault")
+        if len(kept) > max(2, len(names) // 2):
+            break
+        compiled = compiled_with(kept, settings)
+        try:
+            compiled.report.verification = _verify_graph(reference, compiled, compiled.model, settings)
+        except Mismatch as another:
+            failed.append(another)
+            continue
+        flags = " ".join(f"--keep-fp32 {shlex.quote(name)}" for name in kept)
+        compiled.report.notes.append(f"{compiled.report.precision} failed verification without {flags}")
+        return compiled
+    advice = "no small set of nodes in fp32 mends that; use --precision fp32, or accept the error with --tolerance"
+    raise CheckFailed(f"{failed[-1]}; {advice}")
+
+
+def _verify_graph(reference: Reference, compiled: Compiled, result: LightModel, settings: Settings) -> Verification:
+    source, graph, metadata = compiled.source, compiled.graph, compiled.metadata
     try:
         runner = GraphRunner(result)
     except RunFailed as error:
         raise CheckFailed(f"verification failed: the result does not load: {error}") from None
-    subject = Subject(
-        run=runner.run,
-        ran="graph",
-        on=runner.name,
-        precision=report.precision,
-        packing=graph.packing,
-        longest=report.longest,
-    )
+    require_inputs_read(source.model.proto.graph, result.proto.graph, graph.packing)
+    profiles = ProfileSpec(settings).ranges_to_verify(metadata.interface)
+    subject = Subject(run=runner.run, ran="graph", on=runner.name, metadata=metadata, profiles=profiles)
     try:
-        return verify_result(source, reference, replace(subject, graph=graph))
+        return verify_result(reference, replace(subject, graph=graph), settings.tolerance)
     except CheckFailed:
-        if subject.precision == "fp32" and not subject.packing and quantizer_inputs(graph, source.model):
+        if metadata.precision == "fp32" and not graph.packing and quantizer_inputs(graph, source.model):
             with contextlib.suppress(CheckFailed, RunFailed):  # the first failure is the more useful one
                 pieces = CutRunner(graph, source.model)
-                return verify_result(source, reference, replace(subject, run=pieces.run, on=pieces.name))
+                return verify_result(reference, replace(subject, run=pieces.run, on=pieces.name), settings.tolerance)
         raise
 
 

@@ -1,5 +1,6 @@
 """`Settings`: everything that a user can ask for, in one object that the CLI and the API pass down."""
 
+import numbers
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -55,6 +56,7 @@ class Settings:
 
     # The run
     verify: bool = True
+    tolerance: float | None = None  # None is that of the precision
     samples: PathLike | None = None
     dump: PathLike | None = None
     progress: Progress = silent
@@ -74,6 +76,8 @@ class Settings:
         require_choice("varlen", self.varlen, Varlen)
         if self.target is not None:
             require_choice("target", self.target, BuildTarget)
+        if self.tolerance is not None:
+            object.__setattr__(self, "tolerance", _checked_tolerance(self.tolerance))
         if self.jit and self.target == "native":
             raise Error("jit chooses the form of the plugins, so it needs the plugin target")
 
@@ -87,6 +91,14 @@ def require_choice(name: str, value: object, choices: object) -> None:
 def _as_tuple(given: Any) -> tuple[Any, ...]:
     """Accept a single name or function where a list of them is expected."""
     return (given,) if isinstance(given, str) or callable(given) else tuple(given or ())
+
+
+def _checked_tolerance(tolerance: object) -> float:
+    if isinstance(tolerance, bool) or not isinstance(tolerance, numbers.Real) or not 0 < float(tolerance) < 1:
+        raise Error(
+            f"tolerance is a fraction of an output's range, above 0 and below 1 such as 0.05, not {tolerance!r}"
+        )
+    return float(tolerance)
 
 
 def _parse_workspace(size: str | int | None) -> int | None:

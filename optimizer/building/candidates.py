@@ -29,8 +29,9 @@ from ..onnx_model.light_model import LightModel
 from ..optimizing import Optimized, optimize_model
 from ..options import Settings
 from ..result import Result, light_model
-from ..verification.compare import engine_subject, load_reference, verify_result
+from ..verification.compare import engine_subject, verify_result
 from ..verification.engine_trials import trials_in_child
+from ..verification.reference import Reference
 
 logger = logging.getLogger(__name__)
 
@@ -153,8 +154,8 @@ class Candidates:
         self.settings.progress("Verifying the engine", 0, 0)
         try:
             with trials_in_child(path) as trials:
-                subject = engine_subject(trials, described.model, described.profiles, described.model.interface.packing)
-                return verify_result(source, load_reference(source), subject)
+                subject = engine_subject(trials, described.model, described.profiles)
+                return verify_result(Reference(source), subject, self.settings.tolerance)
         except (CheckFailed, RunFailed) as error:
             reason = str(error).removeprefix("verification failed: ").replace(str(path), "it")
             raise CheckFailed(f"verification failed on the GPU, in the {name}: {reason}") from None

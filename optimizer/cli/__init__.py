@@ -17,7 +17,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwind, to remove partial files
+    # These signals unwind the stack, which removes partial files. One that is ignored, as under nohup, stays so.
+    endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    before = {ending: signal.getsignal(ending) for ending in endings if signal.getsignal(ending) != signal.SIG_IGN}
+    for ending in before:
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
     try:
         app(arguments, prog_name="trtfuse")
     except Error as error:
@@ -27,5 +31,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         say(f"error: {error if isinstance(error, OSError) else 'out of memory'}", stderr=True)
         sys.exit(Error.exit_status)
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for ending, handler in before.items():
+            signal.signal(ending, handler)
         stop_logging()

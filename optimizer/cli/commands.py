@@ -82,6 +82,7 @@ def build(
     skip: flags.Skip = None,
     dump: flags.Dump = None,
     report: flags.Report = None,
+    tolerance: flags.Tolerance = None,
     no_verify: flags.NoVerify = False,
     verbose: flags.Verbose = False,
 ) -> None:
@@ -111,6 +112,7 @@ def optimize(
     skip: flags.Skip = None,
     dump: flags.Dump = None,
     report: flags.Report = None,
+    tolerance: flags.Tolerance = None,
     no_verify: flags.NoVerify = False,
     verbose: flags.Verbose = False,
 ) -> None:
@@ -130,16 +132,19 @@ def check(
     model: flags.Model,
     expect: flags.Expect,
     update: flags.Update = False,
+    varlen: flags.CheckedVarlen = "off",
     report: flags.Report = None,
+    tolerance: flags.Tolerance = None,
     no_verify: flags.NoVerify = False,
     verbose: flags.Verbose = False,
 ) -> None:
-    """Fail if fewer nodes fuse than a counts file expects."""
+    """Fail if fewer nodes fuse than a counts file expects, or if packing is lost."""
     from ..counts import compare_counts
     from .github_actions import report_to_actions
     from .summary import say_comparison
 
-    comparison = compare_counts(_read(model, [report], expect), expect, Settings(verify=not no_verify), update=update)
+    settings = _settings(locals())
+    comparison = compare_counts(_read(model, [report], expect), expect, settings, update=update)
     if report is not None:
         comparison.report.save(report)
     say_comparison(comparison, expect)
@@ -173,12 +178,13 @@ def verify(
     result: Annotated[str, typer.Argument(help="A fused ONNX file or an engine.")],
     runtime: flags.Runtime = None,
     samples: flags.Samples = None,
+    tolerance: flags.Tolerance = None,
     verbose: flags.Verbose = False,
 ) -> None:
     """Run a result and its source on the same inputs, and compare their outputs."""
     from .summary import verification_rows
 
-    found = trtfuse.verify(source, result, runtime, samples=samples)
+    found = trtfuse.verify(source, result, runtime, samples=samples, tolerance=tolerance)
     rows = verification_rows(found)
     if found.ran != "engine":
         rows.append(("Not run", "the kernels or the engine" if found.ran == "graph" else "the engine"))
@@ -224,7 +230,9 @@ def deploy(
     seq: flags.Seq = None,
     samples: flags.Samples = None,
     keep_fp32: flags.KeepFp32 = None,
+    skip: flags.Skip = None,
     report: flags.Report = None,
+    tolerance: flags.Tolerance = None,
     no_verify: flags.NoVerify = False,
     verbose: flags.Verbose = False,
 ) -> None:

@@ -52,6 +52,8 @@ KeepFp32 = Annotated[
 Skip = Annotated[list[str] | None, _option(help="Leave a pass out; repeatable.", metavar="PASS")]
 Dump = Annotated[str | None, _option(help="Write the graph after each pass.", metavar="FOLDER")]
 Report = Annotated[str | None, _option(help="Write a report as JSON.", metavar="FILE")]
+Tolerance = Annotated[float | None, _option(help="The largest error that verification accepts.", metavar="FRACTION")]
+CheckedVarlen = Annotated[options.Varlen, _option(help="Also fail if padding cannot be removed in this way.")]
 NoVerify = Annotated[bool, _option("--no-verify", help="Do not compare the result with the source.")]
 Expect = Annotated[str, _option(help="A JSON object from family to count.", metavar="FILE")]
 Update = Annotated[bool, _option("--update", help="Write the counts that were found into that file.")]

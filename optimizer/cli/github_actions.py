@@ -12,6 +12,7 @@ def report_to_actions(comparison: Comparison, model: str, counts_file: str) -> N
         return
     file = _escaped(counts_file).replace(":", "%3A").replace(",", "%2C")
     notes = [("error" if comparison.failed else "notice", comparison.change(family)) for family in comparison.drops]
+    notes += [("error", comparison.packing_lost)] if comparison.packing_lost else []
     notes += [("notice", comparison.change(family)) for family in comparison.rises]
     notes += [("warning", str(miss)) for miss in comparison.missed if comparison.failed]
     for level, text in notes:
@@ -35,6 +36,8 @@ def _markdown(comparison: Comparison, model: str) -> str:
         count = comparison.found(family)
         change = "**fell**" if family in comparison.drops else "rose" if family in comparison.rises else ""
         lines.append(f"| {family} | {comparison.expected.get(family, '')} | {count} | {change} |")
+    if comparison.packing_lost:
+        lines += ["", f"**Packing is lost**: {_plain(comparison.packing_lost)}"]
     if comparison.missed:
         lines += ["", "| Missed | Node | Reason | What to do |", "|---|---|---|---|"]
         lines += [

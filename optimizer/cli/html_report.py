@@ -6,7 +6,7 @@ import math
 
 from trtfuse.plugins.ops.catalog import FAMILIES
 
-from ..compiler.explain import Group, Layer, Node, tally
+from ..compiler.explain import Group, Layer, Node, explicit_bias_lines, packing_line, tally
 from ..formats.report import Report
 from .console import printable
 
@@ -39,6 +39,7 @@ def page(title: str, layers: list[Layer], report: Report) -> str:
 <h1>{_text(title)}</h1>
 <p>{report.nodes_before} nodes become {report.nodes_after}.</p>
 <p>{legend}</p>
+{"".join(f"<p>{_text(line)}.</p>" for line in (packing_line(report), *explicit_bias_lines(report)))}
 <p class="note">Each square is a node of the source, drawn above what it became. Point at one to see its name.</p>
 {"".join(map(_section, layers))}
 </html>

@@ -7,7 +7,7 @@ from trtfuse.plugins.ops.base import PluginOp
 from trtfuse.plugins.ops.catalog import OPS
 
 from ..building.candidates import PLAIN
-from ..compiler.explain import Explanation, explanation_lines
+from ..compiler.explain import Explanation, explanation_lines, explicit_bias_lines
 from ..counts import Comparison
 from ..formats.distributions import DISTRIBUTIONS
 from ..formats.report import Report, Verification
@@ -27,7 +27,9 @@ def say_report(report: Report, output: object) -> None:
         ("Nodes", f"{report.nodes_before} before, {report.nodes_after} after"),
         ("Fused", _fused(report)),
         *_labelled("Missed", _misses(report)),
+        *_labelled("Costly", explicit_bias_lines(report)),
         *_labelled("In fp32", _precision(report)),
+        *_labelled("Assumes", ["; ".join(report.assumes)] if report.assumes else []),
         *_labelled("Engine", _engine(report)),
     ]
     rows += (
@@ -125,7 +127,12 @@ def say_comparison(comparison: Comparison, path: object) -> None:
     for family in comparison.rises:
         say(comparison.change(family) + ("" if comparison.updated else "; --update records it"), "green")
     verdict = "The check failed." if comparison.failed else "The check passed."
-    say(f"{path} holds these counts." if comparison.updated else verdict)
+    if comparison.packing_lost:
+        say(comparison.packing_lost, "red")
+    if comparison.updated:
+        say(f"{path} holds these counts.")
+    if comparison.failed or not comparison.updated:
+        say(verdict)
 
 
 def say_explanation(explanation: Explanation) -> None:

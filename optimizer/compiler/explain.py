@@ -1,6 +1,6 @@
 """Group a fused graph's nodes into transformer layers, each with the source's nodes that it replaces."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
@@ -60,7 +60,7 @@ class Explanation:
     Attributes:
         layers: For the embedding, each layer and the head: its `title`, its nodes `before` and `after` fusion (each
             with a `name`, an `op` and, if fused, a `family`), and what was `missed` in it.
-        report: The counts and misses of the whole model.
+        report: The counts and misses of the whole model. Its `varlen_obstacle` is None if the model packs.
     """
 
     layers: list[Layer]
@@ -86,9 +86,29 @@ def explanation_lines(explanation: Explanation) -> Iterator[Line]:
         for miss in layer.missed:
             yield Line(f"  {miss.family} missed at node {miss.node!r}: {miss.cause}", "miss")
             yield Line(f"    What to do: {miss.advice}")
+    yield from (Line(text, "miss") for text in explicit_bias_lines(explanation.report))
+    yield Line(packing_line(explanation.report), "miss" if explanation.report.varlen_obstacle else "plain")
     counts, missed = explanation.report.counts, explanation.report.missed
     totals = ", ".join(f"{count} {family}" for family, count in counts.items())
     yield Line(f"In all: {totals if any(counts.values()) else 'nothing to fuse'}; {len(missed)} missed", "heading")
+
+
+def explicit_bias_lines(report: Report) -> list[str]:
+    alike = defaultdict(list)
+    for bias in report.explicit_biases:
+        alike[bias.cause].append(bias.node)
+    lines = []
+    for cause, (first, *more) in alike.items():
+        others = f" (and {len(more)} more)" if more else ""
+        lines.append(f"attention at node {first!r}{others} reads its mask as an explicit bias, since {cause}")
+    cost = "such a bias takes memory of up to seq x seq a row, and its attention runs on padding in every varlen mode"
+    return [*lines, cost] if lines else []
+
+
+def packing_line(report: Report) -> str:
+    if report.varlen_obstacle:
+        return f"It does not pack: {report.varlen_obstacle}"
+    return "It packs: --varlen packed skips the work on padding" if report.varlen == "off" else "Its padding is removed"
 
 
 def tally(nodes: list[Node]) -> str:

@@ -7,14 +7,14 @@ from collections.abc import Collection
 import onnx_graphsurgeon as gs
 
 from trtfuse.passes.ir.graph import Graph, origin
-from trtfuse.passes.lower.precision import set_precision
+from trtfuse.passes.ir.traversal import LAYOUTS
+from trtfuse.passes.lower.precision import Policy, policy_of, set_precision
 
 from ..errors import Error
 from ..formats.report import KeptWide
 from ..onnx_model.cpu_runner import RunFailed
 from .fp16_overflow import too_large
 from .stages import Source
-from .trials import generated, sampled
 
 logger = logging.getLogger(__name__)
 
@@ -31,11 +31,17 @@ def narrow_graph(
     return kept, ranges_from
 
 
+def narrowed_names(graph: Graph) -> list[str]:
+    """The source's names for the nodes that half precision would convert, as `keep_fp32` takes them."""
+    nodes = (node for node in graph.nodes() if policy_of(node) is not Policy.FP32 and node.op not in LAYOUTS)
+    names = (origin(node.name) for node in nodes if graph.is_activation(node.outputs[0]))
+    return list(dict.fromkeys(names))
+
+
 def _measure(graph: Graph, source: Source) -> tuple[list[tuple[gs.Tensor, float]], str | None]:
     signature, packing = source.signature, graph.packing
-    trials = [*generated(signature, source.shortest, signature.longest, bool(packing))]
-    trials = [trial for trial in trials if not trial.optional] or trials
-    feeds = [trial.feed for trial in (*trials, *sampled(signature, source.samples, bool(packing)))]
+    sizes = [(8, max(19, source.shortest)), (1, signature.longest or 1)]
+    feeds = [signature.feed(signature.sizes(batch, seq), "right", seed=100) for batch, seq in sizes] + source.samples
     try:
         large = too_large(graph, source.model, map(packing.pack, feeds) if packing else feeds)
     except RunFailed as error:  # as with a custom op. The report says that nothing was measured.

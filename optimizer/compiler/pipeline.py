@@ -117,8 +117,7 @@ def unpad(fused: Fused, settings: Settings) -> Unpadded:
         return Unpadded(fused, fused.source.varlen, interface)
     if isinstance(packable, CannotPack) and settings.varlen == "packed":
         raise packable
-    # A server could not batch the requests of a model that mixes rows, so packing it would gain little.
-    wants_packed = settings.pack_if_possible and isinstance(packable, Removal) and not packable.mixes_rows
+    wants_packed = settings.pack_if_possible and fused.packs_by_default
     if isinstance(packable, Removal) and (settings.varlen == "packed" or wants_packed):
         interface = packed_interface(interface, packable, fused.source.token_outputs)
         return Unpadded(fused, "packed", interface, _remove_padding(fused, packable))

@@ -1,5 +1,6 @@
 """A user's sample inputs: an `.npz` of the source's inputs, or JSON Lines with one sequence a line."""
 
+import io
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -60,9 +61,10 @@ def _read_archive(path: PathLike, signature: Signature, batch: int) -> list[Feed
 
 def _read_lines(path: PathLike, signature: Signature, batch: int) -> list[Feed]:
     words = max((spec for spec in signature.inputs if spec.role == "ids"), key=lambda spec: spec.limit, default=None)
-    if words is None or any(spec.role == "data" or len(spec.dims) < 2 for spec in signature.inputs):
+    if words is None or any(spec.role == "data" or set(spec.dims[1:]) <= {1} for spec in signature.inputs):
         raise Error(f"{path}: JSON Lines suit only a model whose inputs are ids and masks; give an .npz of its inputs")
-    lines = [(f"{path}, line {n}", line) for n, line in enumerate(read_text(path).splitlines(), 1) if line.strip()]
+    texts = io.StringIO(read_text(path), newline=None)  # `str.splitlines` would also split at U+2028 in a string
+    lines = [(f"{path}, line {number}", line) for number, line in enumerate(texts, 1) if line.strip()]
     if not lines:
         raise Error(f"{path} holds no samples; give one JSON list of ids a line")
     rows = [_row(parse_json(line.strip(), where), words, signature, where) for where, line in lines]
@@ -83,9 +85,10 @@ def _row(value: Any, words: Input, signature: Signature, where: str) -> dict[str
     if length > longest:
         raise Error(f"{where} has {length} ids, and the model takes at most {longest}; truncate it")
     for spec, tensor in zip(signature.inputs, input_tensors(signature)):
-        usual = (
-            np.arange(length) * (spec.limit >= longest) if spec.role == "ids" else [1 - _fill(spec, signature)] * length
-        )
+        if spec.role in ("ids", "positions"):
+            usual = np.arange(length) * (spec.role == "positions" or spec.limit >= longest)
+        else:
+            usual = np.full(length, 1 - _fill(spec, signature))
         try:
             row[spec.name] = as_input(tensor, given.get(spec.name, usual))
         except Error as error:

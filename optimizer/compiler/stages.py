@@ -51,6 +51,11 @@ class Fused:
     def varlen_applies(self) -> bool:
         return not isinstance(self.packable, CannotPack)
 
+    @property
+    def packs_by_default(self) -> bool:
+        """Whether `deploy` packs it. A server could not batch a model that mixes rows, so that would gain little."""
+        return isinstance(self.packable, Removal) and not self.packable.mixes_rows
+
 
 @dataclass(frozen=True)
 class Unpadded:

@@ -1,7 +1,10 @@
 """Build an engine in a child process, since TensorRT aborts on some graphs."""
 
+import errno
 import json
 import logging
+import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +14,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import BuildFailed, one_line
+from ..errors import BuildFailed, Error, one_line
 from ..formats.distributions import DISTRIBUTIONS
 from ..formats.engine_metadata import EngineMetadata, size_and_sha256
 from ..formats.metadata import Metadata
@@ -22,6 +25,7 @@ from ..options import Progress
 logger = logging.getLogger(__name__)
 
 CHILD = [sys.executable, "-P", "-m", "trtfuse.engine.builder_process"]
+_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,22 @@ def run_builder(
     model: LightModel, job: Job, engine: Path, timing_cache: bytes | None, progress: Progress
 ) -> tuple[dict[str, Any], bytes | None]:
     """Write `engine`. Returns the builder's facts about it, and the updated timing cache if there is one."""
+    try:
+        return _run_builder(model, job, engine, timing_cache, progress)
+    except OSError as error:
+        if error.errno in _OUT_OF_SPACE:
+            raise _cannot_write(error.strerror) from None
+        raise
+
+
+def _cannot_write(reason: str | None) -> Error:
+    """It is no `BuildFailed`, since another candidate would fail in the same way."""
+    return Error(f"cannot write the engine in {tempfile.gettempdir()}: {reason}; free some space, or set TMPDIR")
+
+
+def _run_builder(
+    model: LightModel, job: Job, engine: Path, timing_cache: bytes | None, progress: Progress
+) -> tuple[dict[str, Any], bytes | None]:
     with tempfile.TemporaryDirectory(prefix="trtfuse-") as name:
         folder = Path(name)
         model.save(folder / "model.onnx")
@@ -57,6 +77,8 @@ def run_builder(
                     event = json.loads(line) if line.endswith(b"\n") else {}
                     if "progress" in event:
                         progress(*event["progress"])
+                    if "cannot_write" in event:
+                        raise _cannot_write(event["cannot_write"])
                     if "error" in event:
                         errors.append(event["error"])
                         logger.debug("TensorRT: %s", event["error"])
@@ -67,6 +89,8 @@ def run_builder(
             finally:
                 child.kill()
         if child.returncode or built is None:
+            if not shutil.disk_usage(folder).free:  # TensorRT has temporary files of its own
+                raise _cannot_write(os.strerror(errno.ENOSPC))
             last_words = (folder / "stderr").read_text(errors="replace").strip().splitlines()[-3:]
             raise BuildFailed(_reason(DISTRIBUTIONS[job.distribution], child.returncode, errors[:3] or last_words))
         cache = folder / "timing.cache"

@@ -60,9 +60,13 @@ def build(trt: Any, folder: Path, engine: Path, job: dict[str, Any], send: Send)
     plan = builder.build_serialized_network(network, config)
     if plan is None:
         return False
-    engine.write_bytes(memoryview(plan))
-    if cache.exists():
-        cache.write_bytes(memoryview(config.get_timing_cache().serialize()))
+    try:
+        engine.write_bytes(memoryview(plan))
+        if cache.exists():
+            cache.write_bytes(memoryview(config.get_timing_cache().serialize()))
+    except OSError as error:
+        send(cannot_write=error.strerror)
+        return False
     activation_bytes = max(map(int, _ACTIVATIONS.findall("\n".join(log))), default=None)
     send(built={"version": trt.__version__, "activation_bytes": activation_bytes})
     return True

@@ -116,6 +116,13 @@ class ProfileSpec:
             profiles.append({spec.name: [list(spec.shape_at(at) or ()) for at in points] for spec in interface.inputs})
         return profiles
 
+    def ranges_to_verify(self, interface: Interface) -> list[dict[str, Range]]:
+        """Each profile's ranges, by axis. A graph that was given no lengths is verified up to its longest."""
+        found = [axis_ranges(profile, interface) for profile in self.profiles(interface)]
+        for axes in found if interface.longest and not (self.ranges["seq"] or self.shapes) else ():
+            axes["seq"] = axes["seq"]._replace(most=interface.longest or 1)
+        return found
+
     def _further_axis(self, axis: str, axes: Mapping[str, Range], interface: Interface) -> Range:
         """A second set of tokens follows `--seq` if that is given. Any other axis goes up to its own limit."""
         if (limit := interface.limit(axis)) is None:

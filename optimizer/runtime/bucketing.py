@@ -166,6 +166,8 @@ def _distance(sizes: Mapping[str, int], axes: Axes) -> float:
 def free_axes_of(interface: Interface) -> set[str]:
     """The axes along which inputs can be split or padded, and the outputs put together again."""
     axes = {"batch", "seq", TOKENS} if interface.packing else set(interface.free_axes)
+    if interface.mixes_rows:
+        axes.discard("batch")
     for output in interface.outputs:
         sizes: list[DimExpr] = [None] if output.shape is None else output.shape
         if None in sizes or any(isinstance(size, str) and not size.isalpha() for size in sizes):
@@ -188,4 +190,4 @@ def _outside(request: Request, sizes: Mapping[str, int], limits: Sequence[Axes])
     fault = (
         f"input {name!r} has {axis} {sizes[axis]}, which fits no profile of the engine: the allowed range is {allowed}"
     )
-    return Error(f"{fault}; build it with a wider --{axis.rstrip('0123456789')}")
+    return Error(f"{fault}; build it with a wider --{axis if axis.isalpha() else 'maxShapes'}")

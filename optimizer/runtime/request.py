@@ -15,6 +15,7 @@ from trtfuse.passes.ir.packing import CU_SEQLENS, MAX_SEQLEN, Packing
 from ..errors import Error
 from ..formats.input_checks import as_input, read_sizes
 from ..formats.interface import TOKENS, Interface, TensorSpec
+from .enforce import enforce_on_lengths, enforce_on_padded, enforce_pad_ids, require_no_pads
 
 
 @dataclass
@@ -42,17 +43,18 @@ class Request:
         return tuple([by_token[order.index(axis)] for axis in range(len(order))])
 
     def pad_again(self, name: str, rows: np.ndarray, into: np.ndarray, first: int, count: int) -> None:
-        """Copy the packed `rows` of `count` sequences, from the `first` on, and put zeros after each."""
+        """Copy the packed `rows` of `count` sequences, from the `first` on, and fill the padding after each."""
         by_token, start = into.transpose(self.interface.token_outputs[name]), 0
+        fill = self.interface.fill(name, rows.shape[1:])
         for index in range(first, first + count):
             length = self.lengths[index]
             by_token[index, :length] = rows[start : start + length]
             if length < by_token.shape[1]:
-                by_token[index, length:] = 0
+                by_token[index, length:] = fill
             start += length
 
     def present(self, name: str, value: np.ndarray) -> Any:
-        """An output in the caller's form. Padding is zeros, and ragged rows are views of one array."""
+        """An output in the caller's form. Ragged rows are views of one array."""
         if self.is_ragged and name in self.interface.token_outputs:
             return [value[start:stop] for start, stop in itertools.pairwise(self.feed[CU_SEQLENS].tolist())]
         if not self.is_padded_again(name):
@@ -76,11 +78,11 @@ def read_request(interface: Interface, inputs: Mapping[str, Any]) -> Request:
         if not size and axis != TOKENS:
             name = _input_with(axis, interface, inputs)
             raise Error(f"input {name!r} is empty along its {axis} axis, which must be at least 1")
-        if axis.startswith("seq") and interface.longest and size > interface.longest:
+        if (limit := interface.limit(axis)) and size > limit:
             name = _input_with(axis, interface, inputs)
-            raise Error(
-                f"input {name!r} has a sequence of {size} tokens, and the allowed range is 1 to {interface.longest}"
-            )
+            raise Error(f"input {name!r} has a sequence of {size} tokens, and the allowed range is 1 to {limit}")
+    if packing is None:
+        enforce_on_padded(interface, request.feed)
     return request
 
 
@@ -153,6 +155,8 @@ def _read_ragged(request: Request, packing: Packing, inputs: Mapping[str, Any]) 
             if own != (lengths := lengths or own):
                 raise Error(f"input {spec.name!r} has sequences of lengths {own[:16]}, and the others {lengths[:16]}")
             joined[spec.name] = np.concatenate([row for row in rows if row.size] or rows)
+    if packing.dropped and packing.dropped not in inputs:
+        require_no_pads(request.interface, inputs)
     if packing.dropped in joined and not packing.padding.real(joined.pop(packing.dropped)[None]).all():
         raise Error(f"input {packing.dropped!r} hides a token of a ragged sequence; leave that token out instead")
     _read_arrays(request, specs, joined)
@@ -169,9 +173,10 @@ def _read_padded(request: Request, packing: Packing, inputs: Mapping[str, Any]) 
     real = padding.marked(given)
     if packing.dropped and np.count_nonzero(wrong := given != given.astype(bool)):
         raise Error(f"input {name!r} holds {given[wrong][0]}, and a packed model's mask is 0 or 1")
+    enforce_pad_ids(request.interface, request.feed, real)
     if np.count_nonzero(late := real[:, 1:] > real[:, :-1]):
         fault = f"row {late.any(1).argmax()} of input {name!r} has a real token after padding"
-        raise Error(f"{fault}, and a packed model needs right padding; pad on the right, or use varlen inside")
+        raise Error(f"{fault}, and a packed model needs right padding; pad on the right, or use varlen off")
     if packing.dropped:
         del request.feed[packing.dropped]
     for key, order in packing.orders.items():
@@ -186,10 +191,9 @@ def _set_lengths(request: Request, packing: Packing, lengths: list[int]) -> None
         raise Error(
             f"there are {len(lengths)} sequences, and the per-sequence inputs have {request.sizes['batch']} rows"
         )
+    enforce_on_lengths(request.interface, lengths)
     request.lengths, request.sizes["seq"] = lengths, max(1, *lengths)
     request.feed[CU_SEQLENS] = np.array([0, *itertools.accumulate(lengths)], np.int32)
     name, value = packing.padding.input, packing.padding.value
     if packing.dropped is None and (request.feed[name][: sum(lengths)] == value).any():
-        raise Error(
-            f"input {name!r} holds the padding id {value} inside a sequence; leave it out, or use varlen inside"
-        )
+        raise Error(f"input {name!r} holds the padding id {value} inside a sequence; leave it out, or use varlen off")

@@ -9,6 +9,7 @@ from trtfuse.passes.ir.packing import CU_SEQLENS
 from ..errors import Error
 from ..formats.interface import TOKENS, Interface
 from ..onnx_model.cpu_runner import Arrays
+from ..runtime.enforce import require_no_pads
 from ..runtime.request import Request, read_request
 from ..runtime.session import Session
 from .config import batches
@@ -38,6 +39,8 @@ def _with_mask(interface: Interface, inputs: Arrays) -> Arrays:
     name, order = next(iter(packing.orders.items()))
     if name not in inputs or inputs[name].ndim != len(order):
         return inputs
+    if order == [0, 1]:
+        require_no_pads(interface, {name: value for name, value in inputs.items() if value.ndim == 2})
     mask = next(spec for spec in interface.padded_inputs if spec.name == packing.dropped)
     sizes = dict(zip(("batch", "seq"), inputs[name].transpose(order).shape))
     return {**inputs, mask.name: np.full(mask.shape_at(sizes) or (), not packing.padding.inverted, mask.dtype)}

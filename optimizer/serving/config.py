@@ -26,7 +26,7 @@ def batches(interface: Interface) -> bool:
             return False
     tensors = (*(interface.padded_inputs or interface.inputs), *interface.outputs)
     leads = all(tensor.shape and tensor.shape[0] in ("batch", TOKENS) for tensor in tensors)
-    return leads and (bool(interface.packing) or "batch" in interface.free_axes)
+    return leads and (not interface.mixes_rows if interface.packing else "batch" in interface.free_axes)
 
 
 def python_config(name: str, interface: Interface, max_batch: int, file: str, is_engine: bool) -> str:

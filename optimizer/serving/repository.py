@@ -1,5 +1,6 @@
 """`deploy`: write a model into a Triton Inference Server repository, whole or not at all."""
 
+import logging
 import os
 import re
 import tempfile
@@ -10,8 +11,9 @@ from pathlib import Path
 from trtfuse.plugins.launch.gpu import gpu_arch
 
 from ..building.write import require_buildable, write_engine
+from ..compiler.pipeline import fuse
 from ..engine.toolchain import find_toolchain, parse_gpus, toolchain_that_runs
-from ..errors import Error, Unsupported
+from ..errors import BuildFailed, CheckFailed, Error, Unsupported
 from ..files import PathLike
 from ..formats.distributions import DISTRIBUTIONS, FULL, advice_for
 from ..formats.engine_metadata import read_metadata_file
@@ -22,7 +24,9 @@ from ..onnx_model.read import Model
 from ..optimizing import optimize_model
 from ..options import Progress, Ranges, ServerBackend, Settings, UserPass, require_choice, silent
 from ..result import Result, read_source
-from .config import INNER, MARK, python_config, tensorrt_configs
+from .config import INNER, MARK, batches, python_config, tensorrt_configs
+
+logger = logging.getLogger(__name__)
 
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _ENTRY = (
@@ -44,6 +48,7 @@ def deploy(
     seq: Ranges = None,
     gpus: Sequence[str | int] = (),
     verify: bool = True,
+    tolerance: float | None = None,
     samples: PathLike | None = None,
     keep_fp32: Collection[str] = (),
     skip: Collection[str] = (),
@@ -60,14 +65,14 @@ def deploy(
         model: The source, in any form that `optimize` takes.
         output: The repository's folder. Other models in it are left alone.
         precision: "fp32", "fp16" or "bf16". None is fp16 for an engine, and otherwise the source's.
-        varlen: "off", "inside" or "packed". None is "packed" if the model allows it, and otherwise "off".
+        varlen: "off", "inside" or "packed". None is "packed" if that works, and otherwise "off".
         target: As in `build`. The TensorRT backend defaults to "native".
         name: The served model's name. The default is the file's name, or "model" for a model in memory.
         backend: The server's backend, "python" or "tensorrt". The default is "tensorrt" with full TensorRT and a GPU.
         batch: Batch sizes, as "MIN:OPT:MAX" or a tuple. MAX becomes the server's largest batch.
         seq: Sequence lengths, in the same form.
         gpus: As in `build`.
-        verify, samples, keep_fp32, skip, before, after, progress: As in `optimize`.
+        verify, tolerance, samples, keep_fp32, skip, before, after, progress: As in `optimize`.
 
     Returns:
         The model that was written. Its report's `notes` say what the server needs.
@@ -98,7 +103,28 @@ def write_repository(
         raise Error("give batch and seq once: the server does not choose among profiles by a batch's lengths")
     for folder in (root / name, root / INNER.format(name)):
         _require_ours(folder, source)
-    max_batch = next(iter(ranges["batch"]), DEFAULT_BATCH).most
+    try:
+        result = _write_model(source, root, name, backend, is_engine, settings)
+    except (BuildFailed, CheckFailed, Unsupported) as error:
+        if not settings.pack_if_possible or not _would_pack(source, settings):
+            raise
+        logger.info("starting again with padding, since %s", error)
+        result = _write_model(source, root, name, backend, is_engine, replace(settings, pack_if_possible=False))
+        result.report.varlen_applies, result.report.varlen_obstacle = False, str(error)
+    if settings.pack_if_possible and result.report.varlen == "off" and result.report.varlen_obstacle:
+        result.report.notes.append(f"the model keeps its padding: {result.report.varlen_obstacle}")
+    result.report.notes += _server_notes(backend, result.report)
+    return result, backend
+
+
+def _would_pack(source: LightModel, settings: Settings) -> bool:
+    return fuse(source, replace(settings, dump=None)).packs_by_default
+
+
+def _write_model(
+    source: LightModel, root: Path, name: str, backend: str, is_engine: bool, settings: Settings
+) -> Result:
+    max_batch = next(iter(ProfileSpec(settings).ranges["batch"]), DEFAULT_BATCH).most
     try:
         root.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".trtfuse-", dir=root) as temporary:
@@ -121,8 +147,9 @@ def write_repository(
         raise Error(f"cannot write {root}: {error.strerror}") from None
     if is_engine:
         result.engine_path = (root / next(iter(configs)) / "1" / path.name).absolute()
-    result.report.notes += _server_notes(backend, result.report)
-    return result, backend
+    if not batches(interface):
+        result.report.notes.append("requests are not batched together, since that is not known to keep their results")
+    return result
 
 
 def _choose_backend(backend: str | None, settings: Settings) -> tuple[str, bool]:

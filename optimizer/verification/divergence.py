@@ -6,15 +6,14 @@ import onnx_graphsurgeon as gs
 from trtfuse.passes.ir.graph import Graph
 
 from ..compiler.emit import export_taps
-from ..compiler.stages import Source
-from ..compiler.trials import Trial
 from ..onnx_model.cpu_runner import GraphRunner, RunFailed
+from .outputs import Expected
 from .tolerance import distance
 
 
-def first_divergence(source: Source, graph: Graph, trial: Trial, precision: str) -> str | None:
+def first_divergence(trial: Expected, graph: Graph, tolerance: float) -> str | None:
     """Describe that tensor by its name and node in the source. None if it cannot be found."""
-    packing = graph.packing
+    source, packing = trial.reference.source, graph.packing
     writers = {name: node for node in source.model.proto.graph.node for name in node.output}
     taps: dict[str, gs.Tensor] = {}
     for node in graph.nodes():
@@ -31,7 +30,7 @@ def first_divergence(source: Source, graph: Graph, trial: Trial, precision: str)
     for name in taps:
         want, got = (_real_rows(value, trial.real) for value in (expected[name], actual[f"{name}/tap"]))
         has_padding = trial.real is not None and want is expected[name] and trial.real.shape[1] in want.shape
-        if want.size == got.size and not has_padding and distance(want, got.reshape(want.shape)).fault(precision):
+        if want.size == got.size and not has_padding and distance(want, got.reshape(want.shape)).fault(tolerance):
             return f"{name!r}, from {writers[name].op_type} node {writers[name].name!r}"
     return None
 

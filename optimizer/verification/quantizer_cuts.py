@@ -12,7 +12,7 @@ from trtfuse.passes.ir.graph import Graph
 from ..compiler.emit import export_taps
 from ..onnx_model.cpu_runner import Arrays, GraphRunner, RunFailed
 from ..onnx_model.light_model import LightModel
-from .tolerance import distance
+from .tolerance import TOLERANCE, distance
 
 
 def quantizer_inputs(graph: Graph, source: LightModel) -> dict[str, tuple[str, gs.Tensor]]:
@@ -49,6 +49,6 @@ class CutRunner:
         actual = self._result.run({**feed, **given})
         for quantizer, name in self._names.items():
             want, got = expected[name], actual[f"{quantizer}/own"]
-            if want.shape != got.shape or distance(want, got).fault("fp32"):
+            if want.shape != got.shape or distance(want, got).fault(TOLERANCE["fp32"]):
                 raise RunFailed(f"{name!r} differs from the source's")
         return {name: actual[name] for name in self._outputs}

@@ -1,4 +1,8 @@
-"""Recognize an activation function in any spelling, by evaluating it on a grid of values."""
+"""Recognize an activation function in any spelling, by evaluating it on a grid of values.
+
+A grid identifies a smooth curve, and would miss a step or a clamp between its points. So the spelling may only use
+smooth ops, and may branch only on the sign of its input.
+"""
 
 import functools
 
@@ -11,14 +15,21 @@ from trtfuse.plugins.ops.fully_connected import ACTIVATIONS
 
 from ..ir.evaluate import evaluator
 from ..ir.graph import Graph
-from ..ir.identity import IdentitySet
-from ..ir.traversal import ELEMENTWISE, ancestors, is_op, readers
+from ..ir.identity import IdentityMap
+from ..ir.traversal import is_op, readers
 
-# Dense near 0, where the curves bend, with some large values to expose a curve that is clipped.
-_GRID = np.concatenate([np.linspace(-8, 8, 257), *(sign * np.geomspace(10, 1e4, 13) for sign in (1, -1))]).astype("f")
+# Dense where the curves bend, with tiny values and 0 itself, since a division may follow.
+_MAGNITUDES = np.concatenate([np.geomspace(1e-30, 1e-2, 15), np.linspace(1 / 16, 8, 128), np.geomspace(10, 1e4, 13)])
+_GRID = np.concatenate([-_MAGNITUDES, [0], _MAGNITUDES]).astype(np.float32)
 # A half-precision export rounds GELU's constants, which moves it by 3e-5. Its tanh form is 5e-4 away.
-_TOLERANCE = 5e-5
+_TOLERANCE = 5e-5 * np.minimum(1, 4 * abs(_GRID))
 _MAX_NODES = 32
+
+_POLYNOMIAL = ("Add", "Identity", "Mul", "Neg", "Sub", "Sum")
+_SMOOTH = (*_POLYNOMIAL, "Div", "Erf", "Exp", "Gelu", "Log", "Pow", "Reciprocal", "Sigmoid", "Softplus", "Sqrt", "Tanh")
+_BY_SIGN = ("Abs", "Clip", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min", "Relu", "Sign")
+_BY_CONDITION = ("Cast", "Not", "Where")  # on the result of such a comparison
+_CURVED = ("Erf", "Exp", "Gelu", "Sigmoid", "Tanh", *_BY_SIGN)  # every known activation needs one of these
 
 
 @functools.cache
@@ -28,35 +39,63 @@ def activation_functions() -> dict[str, onnx.FunctionProto]:
 
 
 @functools.cache
-def _curves() -> dict[str, np.ndarray]:
+def _curves() -> tuple[list[str], np.ndarray]:
+    functions = activation_functions()
     with np.errstate(all="ignore"):
-        return {
-            name: evaluator(body).run(None, {"z": _GRID}, attributes={})[0]
-            for name, body in activation_functions().items()
-        }
+        curves = [evaluator(body).run(None, {"z": _GRID}, attributes={})[0] for body in functions.values()]
+    return list(functions), np.array(curves)
 
 
 def activation_after(graph: Graph, z: gs.Tensor) -> tuple[str, gs.Tensor] | None:
     """The name and output of the activation function of `z`, if nothing else reads `z`."""
-    region, inside = [z], IdentitySet([z])
+    nodes, ends = _function_of(graph, z)
+    if not ends or not any(node.op in _CURVED for node in nodes) or graph.dtype(z) != _GRID.dtype:
+        return None
+    values, (names, curves), found = IdentityMap([(z, _GRID)]), _curves(), None
+    is_curved = False
+    for node in nodes:
+        arrays = [values[x] if x in values else graph.fixed(x) if x.name else None for x in node.inputs]
+        (output,), (result,) = node.outputs, graph.operations.of(node).run(arrays)
+        values[output] = result
+        is_curved = is_curved or node.op in _CURVED
+        if is_curved and any(output is end for end in ends):
+            is_same = np.all(abs(result.ravel() - curves) <= _TOLERANCE + 1e-6 * abs(curves), axis=1)
+            if is_same.any() and graph.shapes(output) == graph.shapes(z) and result.dtype == _GRID.dtype:
+                found = names[is_same.argmax()], output
+    return found
+
+
+def _function_of(graph: Graph, z: gs.Tensor) -> tuple[list[gs.Node], list[gs.Tensor]]:
+    """The nodes that compute on `z` and scalars alone, in order, and the tensors that all the earlier ones lead to."""
+    nodes: list[gs.Node] = []
+    ends: list[gs.Tensor] = []
+    unread = IdentityMap([(z, _readings(graph, z))])  # of each tensor so far, the readings that no node here does
+    region, still_read = [z], 1
     for tensor in region:
         for node in readers(tensor):
-            fresh = is_op(node, *ELEMENTWISE) and node.outputs[0] not in inside and len(region) < _MAX_NODES
-            if fresh and all(t in inside or not t.name or graph.scalar(t) is not None for t in node.inputs):
+            if len(nodes) < _MAX_NODES and node.outputs[0] not in unread and _is_part(graph, node, z, unread):
+                for read in (x for x in node.inputs if x in unread):
+                    unread[read] -= 1
+                    still_read -= not unread[read]
+                nodes.append(node)
                 region.append(node.outputs[0])
-                inside.add(node.outputs[0])
-    ends = []
-    for end in reversed(region[1:]):
-        nodes = ancestors([end], stop=lambda tensor: tensor is z or tensor not in inside)
-        inner, own = [z, *(node.outputs[0] for node in nodes[:-1])], IdentitySet(nodes)
-        if any(graph.is_output(t) or any(reader not in own for reader in t.outputs) for t in inner):
-            continue
-        if graph.shapes(end) == graph.shapes(z) and graph.dtype(end) == graph.dtype(z) == _GRID.dtype:
-            ends.append(end)
-    if not ends:
-        return None
-    for end, found in zip(ends, graph.probes[0].evaluate(ends, [(z, _GRID)])):
-        for name, curve in _curves().items():
-            if np.all(abs(found.ravel() - curve) <= _TOLERANCE + 1e-6 * abs(curve)):
-                return name, end
-    return None
+                unread[node.outputs[0]] = _readings(graph, node.outputs[0])
+                still_read += 1
+                if still_read == 1:
+                    ends.append(node.outputs[0])
+    return nodes, ends
+
+
+def _readings(graph: Graph, tensor: gs.Tensor) -> int:
+    return len(tensor.outputs) + graph.is_output(tensor)
+
+
+def _is_part(graph: Graph, node: gs.Node, z: gs.Tensor, inside: IdentityMap[gs.Tensor, int]) -> bool:
+    if not is_op(node, *_SMOOTH, *_BY_SIGN, *_BY_CONDITION):
+        return False
+    if node.op in _BY_CONDITION and graph.dtype(node.inputs[0]).kind != "b":
+        return False
+    scalars = [graph.scalar(x) for x in node.inputs if x.name and x not in inside]
+    if node.op in _BY_SIGN:
+        return all(x is z for x in node.inputs if x in inside) and all(scalar == 0 for scalar in scalars)
+    return None not in scalars

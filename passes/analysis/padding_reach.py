@@ -11,7 +11,7 @@ import onnx_graphsurgeon as gs
 from trtfuse.plugins.ops.catalog import fused_op
 
 from ..dependence.context import Premises
-from ..dependence.element import Column, Source, Token, Value, given
+from ..dependence.element import Column, Source, Token, Value, given, tokens_in
 from ..dependence.polynomial import ZERO, Index, Polynomial, Sources, divide, flatten, unflatten
 from ..dependence.tracer import Tracer
 from ..ir.assumptions import Assumptions
@@ -19,6 +19,7 @@ from ..ir.declined import Declined
 from ..ir.graph import Graph, origin
 from ..ir.identity import IdentityMap
 from ..ir.signature import BATCH, SEQ, Padding
+from ..ir.traversal import is_lookup
 
 logger = logging.getLogger(__name__)
 
@@ -38,14 +39,15 @@ class Reach:
         """Suppose that every per-token activation that can be is packed."""
         for node in self.graph.nodes() if self.premises.padding else ():
             for tensor in node.outputs:
-                if tensor.name and self.graph.is_activation(tensor) and (token_of := self._token_of(tensor)):
+                is_rows = tensor.name and self.graph.is_activation(tensor) and not is_lookup(node)
+                if is_rows and (token_of := self._token_of(tensor)):
                     self._lose(tensor, token_of, is_fused=fused_op(node.domain, node.op) is not None)
         return self
 
     def _lose(self, tensor: gs.Tensor, token_of: Callable[[Index], Token], is_fused: bool) -> None:
-        """A tensor whose padding is neither one number nor lost already was set on purpose, and stays padded."""
+        """A tensor stays padded if its padding was set on purpose, to something other than one number."""
         padded = self._case(tensor, is_real=False)
-        if is_fused or padded.is_constant or Source.PADDING in padded.sources:
+        if is_fused or padded.is_constant or Source.PADDING in padded.sources or self._ignores_the_mask(tensor):
             self.fills[tensor] = min(max(0, padded.low), padded.high)
             if not padded.is_constant:
                 self.tracer.lose_padding(tensor, token_of, padded.low, padded.high)
@@ -76,12 +78,10 @@ class Reach:
         """
         index, token_of = self._index(output), self._token_of(output)
         assert token_of is not None
-        element = self.tracer.element(output, index)
         padded = self._case(output, is_real=False)
         if padded.is_constant or (padded.is_hidden and Source.PADDING in padded.sources):
             return [padded.high]
-        is_as_real = given(element, token_of(index), is_real=False) is given(element, token_of(index), is_real=True)
-        if is_as_real or Source.PADDING in padded.sources:
+        if self._ignores_the_mask(output) or Source.PADDING in padded.sources:
             return [self.fills.get(output, 0)]
         token = token_of(index)
         choices = [
@@ -99,6 +99,12 @@ class Reach:
         if token_of := self._token_of(tensor):
             element = given(element, token_of(index), is_real=is_real)
         return self.tracer.value(element)
+
+    def _ignores_the_mask(self, tensor: gs.Tensor) -> bool:
+        """Whether a per-token tensor is computed in the same way at real tokens and at padding."""
+        index, token_of = self._index(tensor), self._token_of(tensor)
+        assert token_of is not None
+        return token_of(index) not in tokens_in(self.tracer.element(tensor, index))
 
     def _index(self, tensor: gs.Tensor) -> Index:
         """Any element, of the row in question if the tensor has a batch axis."""
@@ -148,7 +154,7 @@ def _premises(graph: Graph, padding: Padding, packed_inputs: bool) -> Iterator[P
         yield replace(binary, is_binary=False)
     yield binary
     for spec in graph.signature.inputs:
-        if spec.role == "ids" and spec.name != padding.input and SEQ in spec.dims:
+        if spec.role == "ids" and spec.name != padding.input and spec.dims == (BATCH, SEQ):
             for pad_id in dict.fromkeys((*spec.marks[:3], 0)):
                 if 0 <= pad_id < spec.limit:
                     yield replace(binary, pad_ids={spec.name: pad_id})

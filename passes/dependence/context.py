@@ -149,8 +149,15 @@ class Context:
         for token in filter(chosen, tokens_in(element)):
             real, padded = given(element, token, is_real=True), given(element, token, is_real=False)
             sources = self.token_sources(token)
+            padded = combine(functools.partial(self._as_lost_at, token), padded)
             element = combine(lambda a, b, sources=sources: a if a is b else either([a, b], sources), real, padded)
         return element
+
+    def _as_lost_at(self, token: Token, value: Value) -> Value:
+        """What is read only where one picked token is padding counts as a loss at that token."""
+        if Source.PADDING not in value.sources:
+            return value
+        return Value(value.low, value.high, value.sources - {Source.PADDING} | self.lost_at(token))
 
     def value(self, element: Element) -> Value:
         """What holds in all cases."""

@@ -158,6 +158,8 @@ def unflatten(flat: Polynomial, shape: Index) -> Index:
     index: list[Polynomial] = []
     for size in reversed(shape[1:]):
         quotient, rest = _split_off_multiples(flat, size)
+        if rest.highest < 0:  # the last column, `row * seq + seq - 1`, has just split as `(row + 1) * seq - 1`
+            quotient, rest = quotient - 1, rest + size
         if not rest.is_within(size):
             if rest.lowest < 0 or math.isinf(rest.highest) or size.constant is None:
                 leading = math.prod(shape[: len(shape) - 1 - len(index)], start=Polynomial.of(1))

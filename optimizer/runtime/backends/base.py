@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
+import onnx
 
 from ...formats.metadata import Metadata
 from ...formats.profiles import Profile, covers
@@ -18,6 +19,7 @@ class Backend:
     computes_in_place = False  # whether it can write into a GPU buffer of the exact size, despite `replays`
     lends_results = False  # whether its results are views of pinned memory, which must not reach the caller
     is_slow = False
+    graph: onnx.GraphProto | None = None  # what it runs, where verification can look at that
 
     def __init__(self, metadata: Metadata, profiles: list[Profile] | None = None) -> None:
         self.metadata, self.profiles = metadata, profiles or []

@@ -27,7 +27,7 @@ class ExactGraph(Backend):
     def __init__(self, model: LightModel, metadata: Metadata) -> None:
         super().__init__(metadata)
         self._runner = GraphRunner(model)
-        self.on = self._runner.name
+        self.on, self.graph = self._runner.name, model.proto.graph
 
     def run(self, feed: Arrays, out: Mapping[str, Buffer], profile: int = 0) -> dict[str, np.ndarray]:
         return deliver(self._runner.run(feed), out)

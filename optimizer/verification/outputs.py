@@ -1,0 +1,154 @@
+"""Measure how far one trial's outputs are from the source's, wherever the source defines them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..compiler.caveats import has_bare_squeeze
+from ..compiler.samples import Feed
+from ..errors import CheckFailed
+from ..formats.interface import Interface
+from ..onnx_model.cpu_runner import Arrays
+from .reference import Reference
+from .tolerance import FILL, Distance, distance, share_wrong, value_range
+
+
+@dataclass(frozen=True)
+class Expected:
+    """One trial in the source."""
+
+    reference: Reference
+    interface: Interface  # the result's
+    feed: Feed
+    outputs: dict[str, np.ndarray]
+    is_half: bool
+
+    def distances(self, actual: Arrays, limit: float, has_spare_rows: bool = False) -> Iterator[tuple[str, Distance]]:
+        names = [info.name for info in self.reference.source.model.proto.graph.output]
+        if set(actual) != set(names):
+            raise CheckFailed(f"verification failed: the outputs are {sorted(actual)}, not {sorted(names)}")
+        for name in names:
+            want, got = self._aligned(name, actual[name], has_spare_rows)
+            if np.isfinite(want).all() and not np.isfinite(got).all():
+                yield name, Distance(np.nan, 1)  # even at padding, which a later mean would multiply by 0
+            elif np.isfinite(want).any():
+                yield name, self._distance(name, want, got, limit)
+
+    def _distance(self, name: str, want: np.ndarray, got: np.ndarray, limit: float) -> Distance:
+        """An element is left out only once the source has shown that it is not defined."""
+        peak, is_integer = None, name in self._tensors and self.outputs[name].dtype.kind in "iub"
+        if (choice := self.reference.choices.get(name)) and self.reference.source.varlen != "packed":
+            peak, is_integer = value_range(self.outputs[choice.scores].astype(np.float64)), False
+            want, got = (choice.scores_of(self.outputs, picks) for picks in (want, got))
+        if (order := self._token_order(name, want)) is not None:
+            want, got = want.transpose(order), got.transpose(order)
+
+        def measure(counts: np.ndarray) -> Distance:
+            if is_integer:
+                return share_wrong(want[counts], got[counts], self.is_half)
+            return distance(want[counts], got[counts], peak)
+
+        apart = None
+        if not want.ndim:
+            want, got = want[None], got[None]
+        for counts in self._defined(name, want, order is not None):
+            if counts.any() or apart is None:
+                apart = measure(counts)
+                if not apart.fault(limit):
+                    break
+        assert apart is not None
+        return apart
+
+    def _defined(self, name: str, want: np.ndarray, is_by_token: bool) -> Iterator[np.ndarray]:
+        """Ever smaller selections along the leading axes. Each after the first costs a run of the source."""
+        real, reference = self.real, self.reference
+        if real is None or len(want) != len(real):
+            yield np.ones(len(want), bool)
+            if (rows := self._rows_and_columns) and len(want) == rows[0]:
+                yield ~reference.rows_with_a_blind_query(self.feed, np.ones(rows, bool))
+            return
+        counts = np.ones(real.shape if is_by_token else len(real), bool)
+        if is_by_token and not real.all():
+            padding = self.interface.paddings[0]
+            if reference.is_padding(padding, self.feed, self.outputs, self._token_orders):
+                counts = real | _is_set_on_purpose(want, real)
+        elif not is_by_token:
+            for column in self.interface.assumes.real_columns:  # `load` does not let these rows pass
+                counts &= real[:, column] if -real.shape[1] <= column < real.shape[1] else False
+        yield counts
+        if not is_by_token and not real[:, 0].all():
+            counts = counts & ~reference.rows_that_pool_padding(self.feed, self.outputs, name, real)
+            yield counts
+        pooled = np.arange(real.shape[1]) == real.shape[1] - 1
+        blind = reference.rows_with_a_blind_query(self.feed, real if is_by_token else real | pooled)
+        yield counts & (~blind[:, None] if is_by_token else ~blind)
+
+    @property
+    def _tensors(self) -> list[str]:
+        return [name for name, value in self.outputs.items() if isinstance(value, np.ndarray)]
+
+    @property
+    def real(self) -> np.ndarray | None:
+        """bool [batch, seq]: the tokens that the result takes for real."""
+        return next((padding.real(self.feed[padding.input]) for padding in self.interface.paddings), None)
+
+    @property
+    def _rows_and_columns(self) -> tuple[int, ...]:
+        return next((value.shape[:2] for value in self.feed.values() if value.ndim > 1), ())
+
+    @property
+    def _token_orders(self) -> dict[str, list[int]]:
+        names = [info.name for info in self.reference.source.model.proto.graph.output if info.name in self._tensors]
+        return {name: order for name in names if (order := self._token_order(name, self.outputs[name])) is not None}
+
+    def _token_order(self, name: str, value: np.ndarray) -> list[int] | None:
+        """The permutation to [batch, seq, ...] if the output has a row for each token."""
+        source, real = self.reference.source, self.real
+        orders = [source.token_outputs[name].order] if name in source.token_outputs else []
+        if source.earlier and name in source.earlier.interface.token_outputs:
+            orders = [source.earlier.interface.token_outputs[name]]
+        if (len(source.signature.axes) < 2 or source.varlen == "inside") and value.ndim > 1:  # only sizes tell
+            orders += [[*lead, *range(2, value.ndim)] for lead in ((0, 1), (1, 0))]
+        return next((o for o in orders if real is not None and value.transpose(o).shape[:2] == real.shape), None)
+
+    def _aligned(self, name: str, got: np.ndarray, has_spare_rows: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The source's output and the result's, as floats of one shape, with their padding."""
+        want, earlier = self.outputs[name], self.reference.source.earlier
+        if not isinstance(want, np.ndarray):  # a sequence of tensors
+            want, got = (np.concatenate([np.ravel(part) for part in value]) for value in (want, got))
+        if got.dtype != want.dtype:
+            raise CheckFailed(f"verification failed: output {name!r} is {got.dtype}, not {want.dtype}")
+        want, got = want.astype(np.float64), got.astype(np.float64)
+        if earlier and name in earlier.interface.token_outputs:
+            want = self._padded(name, want, earlier.interface, False)
+        if name in self.interface.token_outputs:
+            got = self._padded(name, got, self.interface, has_spare_rows)
+        elif has_spare_rows and got.ndim == want.ndim:
+            got = got[tuple(map(slice, want.shape))]
+        if got.shape != want.shape and got.squeeze().shape == want.squeeze().shape:
+            got = got.reshape(want.shape) if has_bare_squeeze(self.reference.source) else got
+        if got.shape != want.shape:
+            raise CheckFailed(
+                f"verification failed: output {name!r} has shape {list(got.shape)}, not {list(want.shape)}"
+            )
+        return want, got
+
+    def _padded(self, name: str, rows: np.ndarray, interface: Interface, has_spare_rows: bool) -> np.ndarray:
+        real = self.real
+        assert real is not None
+        rows = rows[: real.sum()] if has_spare_rows else rows
+        if len(rows) != real.sum():
+            raise CheckFailed(f"verification failed: output {name!r} has {len(rows)} rows for {real.sum()} tokens")
+        by_token = np.empty((*real.shape, *rows.shape[1:]))
+        by_token[real], by_token[~real] = rows, interface.fill(name, rows.shape[1:])
+        return by_token.transpose(np.argsort(interface.token_outputs[name]))
+
+
+def _is_set_on_purpose(want: np.ndarray, real: np.ndarray) -> bool:
+    """Whether the source gives all padded tokens, of two rows or more, the same values, which no real token has."""
+    padded = want[~real]
+    if np.all(padded <= -FILL):
+        return True
+    is_like_a_token = (want[real] == padded[0]).reshape(real.sum(), -1).all(1).any()
+    return (~real).any(1).sum() > 1 and bool(np.all(padded == padded[0])) and not is_like_a_token

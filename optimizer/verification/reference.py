@@ -1,0 +1,142 @@
+"""The source as the reference: its outputs, and experiments on it that show which of them are defined.
+
+A result says which input marks padding. That is a claim, so a token is left out of a comparison only after the source
+has shown that no other token can see it.
+"""
+
+import functools
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from trtfuse.passes.ir.packing import Packing
+from trtfuse.passes.ir.signature import SEQ, Padding
+
+from ..compiler.samples import Feed
+from ..compiler.stages import Source
+from ..errors import Error
+from ..onnx_model.cpu_runner import Arrays, GraphRunner, RunFailed
+from ..onnx_model.light_model import LightModel
+from .choices import choices_of
+from .tolerance import FILL, TOLERANCE, distance
+
+logger = logging.getLogger(__name__)
+
+
+class Reference:
+    def __init__(self, source: Source) -> None:
+        self.source, self.choices = source, choices_of(source.model.proto.graph)
+        self._packing: Packing | None = source.earlier.interface.packing if source.earlier else None
+        try:
+            self._runner = GraphRunner(source.model, [choice.scores for choice in self.choices.values()])
+        except RunFailed as error:
+            raise Error(
+                f"cannot verify, since the source does not load: {error}; fix the export or use --no-verify"
+            ) from None
+        self._confirmed: dict[Padding, bool] = {}
+
+    def run(self, feed: Feed) -> dict[str, np.ndarray]:
+        """The outputs, and the scores behind each choice. Raises `RunFailed`."""
+        return self._runner.run(self._packing.pack(feed) if self._packing else feed)
+
+    def is_padding(self, padding: Padding, feed: Feed, outputs: Arrays, orders: Mapping[str, list[int]]) -> bool:
+        """Whether the tokens that `padding` marks are hidden from the others, in the per-token outputs `orders`."""
+        if padding not in self._confirmed:
+            is_hidden = self.source.varlen != "off" or self._is_hidden(padding, feed, outputs, orders)
+            if is_hidden and self.source.signature.input(padding.input).role == "ids":
+                is_hidden = not self._has_a_mask(padding, feed, orders)
+            logger.info("the source %s that %r marks padding", "confirms" if is_hidden else "denies", padding.input)
+            self._confirmed[padding] = is_hidden
+        return self._confirmed[padding]
+
+    def _is_hidden(self, padding: Padding, feed: Feed, outputs: Arrays, orders: Mapping[str, list[int]]) -> bool:
+        """Either other values at padding, or fewer columns of it, leave the real tokens of some output as they are."""
+        real, signature = padding.real(feed[padding.input]), self.source.signature
+        if signature.input(padding.input).role != "ids":
+            return self._agree(outputs, self.run(self._changed(feed, ~real, padding.input)), real, orders)
+        if SEQ not in signature.axes:  # no experiment can tell, since another id is another mask
+            return True
+        # The same rows, with as many padded columns again or up to the limit.
+        more = min(real.shape[1], (signature.longest or 0) - real.shape[1])
+        longer = {
+            spec.name: np.pad(
+                feed[spec.name],
+                [(0, more if dim == SEQ else 0) for dim in spec.dims],
+                constant_values=padding.value if spec.name == padding.input else 0,
+            )
+            for spec in signature.inputs
+        }
+        return self._agree(outputs, self.run(longer), real, orders)
+
+    def _has_a_mask(self, by_id: Padding, feed: Feed, orders: Mapping[str, list[int]]) -> bool:
+        """Whether some other input hides tokens too. The id is then a token that is hidden, and no padding."""
+        hidden = ~by_id.real(feed[by_id.input])
+        shown = self._changed(feed, hidden, "")
+        for spec in self.source.signature.inputs:
+            if spec.role == "mask" and feed[spec.name].shape == hidden.shape:
+                for marks in (~hidden, hidden):
+                    masked = shown | {spec.name: marks.astype(spec.dtype)}
+                    changed = self._changed(masked, hidden, spec.name)
+                    if self._agree(self.run(masked), self.run(changed), ~hidden, orders):
+                        return True
+        return False
+
+    def _changed(self, feed: Feed, where: np.ndarray, besides: str) -> Feed:
+        """The feed with other ids and data at the tokens `where`."""
+        changed = dict(feed)
+        for spec in self.source.signature.inputs:
+            value = feed[spec.name].copy()
+            swapped = value.swapaxes(0, 1) if value.ndim > 1 and spec.dims[0] == SEQ else value
+            if spec.name != besides and spec.role in ("ids", "data") and swapped.shape[:2] == where.shape:
+                swapped[where] = (swapped[where] + 1) % spec.limit if spec.limit else swapped[where][..., ::-1] + 1
+                changed[spec.name] = value
+        return changed
+
+    def _agree(self, before: Arrays, after: Arrays, real: np.ndarray, orders: Mapping[str, list[int]]) -> bool:
+        limit = TOLERANCE[self.source.rounding]
+        for name, order in orders.items():
+            old, new = (outputs[name].transpose(order)[:, : real.shape[1]][real] for outputs in (before, after))
+            if not distance(old.astype(np.float64), new.astype(np.float64)).fault(limit):
+                return True
+        return False
+
+    def rows_that_pool_padding(self, feed: Feed, outputs: Arrays, name: str, real: np.ndarray) -> np.ndarray:
+        """bool [batch]: the rows whose first token is padding, and whose pooled output `name` reads that token."""
+        after = self.run(self._changed(feed, ~real & (np.arange(real.shape[1]) == 0), ""))[name]
+        return ~real[:, 0] & (after != outputs[name]).reshape(len(after), -1).any(1)
+
+    def rows_with_a_blind_query(self, feed: Feed, queries: np.ndarray) -> np.ndarray:
+        """bool [batch]: the rows in which one of the `queries`, bool [batch, seq], sees no key.
+
+        All its scores then carry the mask's fill, so rounding decides its weights, and they are not defined.
+        """
+        batch, seq = queries.shape
+        blind = np.zeros(batch, bool)
+        if self._top_scores is not None and self._packing is None:
+            for name, tops in self._top_scores.run(feed).items():
+                if name.endswith("/top") and tops.ndim > 2 and tops.shape[-2] == seq and not tops.size % (batch * seq):
+                    is_extreme = ~(abs(tops.astype(np.float64)) < FILL).reshape(batch, -1, seq)
+                    blind |= (is_extreme.any(1) & queries).any(1)
+        return blind
+
+    @functools.cached_property
+    def _top_scores(self) -> GraphRunner | None:
+        """Runs the source, and also gives the highest score of each query. It is loaded only after a mismatch."""
+        model = self.source.model
+        proto = onnx.ModelProto()
+        proto.CopyFrom(model.proto)
+        inputs = dict.fromkeys(node.input[0] for node in proto.graph.node if node.op_type == "Softmax")
+        takes_axes = any(entry.domain in ("", "ai.onnx") and entry.version >= 18 for entry in proto.opset_import)
+        proto.graph.initializer.append(numpy_helper.from_array(np.array([-1]), "trtfuse.last"))
+        for name in inputs:
+            if takes_axes:
+                proto.graph.node.append(helper.make_node("ReduceMax", [name, "trtfuse.last"], [f"{name}/top"]))
+            else:
+                proto.graph.node.append(helper.make_node("ReduceMax", [name], [f"{name}/top"], axes=[-1]))
+        try:
+            return GraphRunner(LightModel(proto, model.weights, model.files), [f"{name}/top" for name in inputs])
+        except RunFailed:
+            return None

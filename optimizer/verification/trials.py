@@ -1,0 +1,198 @@
+"""The inputs that a result is verified on. They share no code and no seed with the probes that proposed its rewrites.
+
+Each input is drawn on its own: ids do not follow the mask, and a second mask does not follow the first. Only what the
+result's interface asks of its callers is kept to, such as right padding.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from trtfuse.passes.ir.signature import BATCH, SEQ, Axis, Input, Padding
+
+from ..compiler.infer_interface import axis_name
+from ..compiler.samples import Feed
+from ..compiler.stages import Source
+from ..errors import Error
+from ..formats.interface import Interface
+from ..formats.profiles import Range
+from ..runtime.request import read_request
+
+Ranges = Mapping[str, Range]  # one profile's sizes, by axis
+_Layout = Literal["right padding", "spare columns", "left padding", "holes", "no padding"]
+_Values = Literal["usual", "unusual", "ones", "zeros"]  # of the inputs that are neither ids nor data
+_STRIDE = 32  # a model that cannot take a handful of positions has run at multiples of this
+
+
+class Plan(NamedTuple):
+    batch: int
+    seq: int
+    layout: _Layout = "right padding"
+    values: _Values = "usual"
+    optional: bool = False  # whether to skip it if the source itself cannot run it
+
+
+class Trial(NamedTuple):
+    label: str
+    feed: Feed  # the source's inputs
+    plan: Plan | None = None  # None for the user's samples
+
+
+_SHORT = (
+    Plan(4, 19),
+    Plan(1, 1, optional=True),
+    Plan(3, 10, "spare columns"),
+    Plan(3, 23, "left padding"),
+    Plan(2, 14, "holes", "unusual", optional=True),
+)
+_MANY_ROWS = Plan(17, 4, optional=True)
+
+
+class Trials:
+    def __init__(self, source: Source, interface: Interface, profiles: Sequence[Ranges], is_half: bool) -> None:
+        self._signature, self._interface, self._profiles = source.signature, interface, profiles
+        self._is_coarse, self._is_half = source.shortest > 16, is_half
+        self._constants = _small_integers(source.model.proto.graph)
+
+    def plans(self, long: bool, extra_sizes: Sequence[tuple[int, int]] = ()) -> list[Plan]:
+        """Without `long`, only a few short ones, for a slow runtime."""
+        plans = [*_SHORT, _MANY_ROWS] if long else [*_SHORT]
+        for longest in dict.fromkeys(axes["seq"].most for axes in self._profiles if "seq" in axes and long):
+            plans += [Plan(1, round(0.3 * longest) + 2, "holes"), Plan(2, longest, "holes")]
+        plans += [Plan(batch, seq) for batch, seq in extra_sizes]
+        return [plan._replace(optional=True) for plan in plans] if self._is_coarse else plans
+
+    def draw(self, plan: Plan, number: int) -> Trial:
+        """`number` seeds the values. A switch takes its two values in turn."""
+        if self._interface.packing and plan.layout in ("left padding", "holes"):
+            plan = plan._replace(layout="right padding")
+        sizes, feed = self._sizes(plan), {}
+        paddings = {padding.input: padding for padding in self._interface.paddings}
+        for index, spec in enumerate(self._signature.inputs):
+            rng = np.random.default_rng([1_000 + number, index])
+            if spec.name in paddings:
+                value = self._marker(spec, paddings[spec.name], spec.shape(sizes), plan, rng)
+            else:
+                value = self._free(spec, spec.shape(sizes), plan, number, rng, sizes.get(SEQ, 1))
+            feed[spec.name] = np.array(value, spec.dtype, order="C")
+        for name, pad_id in self._interface.assumes.pad_ids.items():
+            padding = self._interface.paddings[0]
+            feed[name][~padding.real(feed[padding.input])] = pad_id
+        label = "x".join(str(sizes[axis]) for axis in (BATCH, SEQ) if axis in sizes) or f"static trial {number + 1}"
+        if paddings:
+            label += f" with {plan.layout}"
+        return Trial(label + (" and unusual values" if plan.values == "unusual" else ""), feed, plan)
+
+    def _sizes(self, plan: Plan) -> dict[Axis, int]:
+        """The plan's sizes, moved into the nearest profile."""
+        seq = max(2, round(plan.seq / _STRIDE)) * _STRIDE if self._is_coarse and plan.seq > 1 else plan.seq
+
+        def within(axes: Ranges) -> dict[Axis, int]:
+            sizes = {}
+            for axis in self._signature.axes:
+                least, _, most = axes[axis_name(axis)]
+                size = (plan.batch if axis.kind == "batch" else seq) + 5 * axis.index
+                is_longest = axis.kind == "seq" and plan.seq >= axes["seq"].most
+                sizes[axis] = most if is_longest else min(max(size, least), most)
+            return sizes
+
+        def moved(sizes: Mapping[Axis, int]) -> tuple[int, int]:
+            return abs(sizes.get(SEQ, seq) - seq), abs(sizes.get(BATCH, plan.batch) - plan.batch)
+
+        return min(map(within, self._profiles), key=moved)
+
+    def _marker(
+        self, spec: Input, padding: Padding, shape: tuple[int, ...], plan: Plan, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Values for an input that marks padding."""
+        real = _lay_out(shape[0], math.prod(shape[1:]), plan.layout, rng).reshape(shape)
+        if spec.role == "ids":
+            ids = self._ids(spec, shape, rng)
+            return np.where(real, np.where(ids == padding.value, (ids + 1) % spec.limit, ids), padding.value)
+        is_free = not self._interface.packing and spec.name not in self._interface.assumes.binary_masks
+        marks = rng.integers(1, 4, shape) if plan.values == "unusual" and is_free and not self._is_half else 1
+        return (real != padding.inverted) * marks
+
+    def _free(
+        self, spec: Input, shape: tuple[int, ...], plan: Plan, number: int, rng: np.random.Generator, seq: int
+    ) -> np.ndarray:
+        """Values for any other input."""
+        if spec.role == "data":
+            return rng.normal(size=shape)
+        if spec.role == "ids":
+            return np.full(shape, number % spec.limit) if math.prod(shape) == 1 else self._ids(spec, shape, rng)
+        if plan.values in ("ones", "zeros"):
+            return np.full(shape, plan.values == "ones")
+        if spec.role == "lengths":
+            return rng.integers(1, seq + 1, shape)
+        if spec.role == "positions":  # with gaps, or starting again as in a row of several documents
+            positions = np.cumsum(rng.choice([1, 2, 40], shape, p=[0.9, 0.05, 0.05]), axis=-1) - 1
+            return positions % max(shape[-1], self._signature.longest or 0)
+        # A mask's 2 turns its fill into a large bonus, which half precision cannot hold.
+        if plan.values == "unusual" and spec.dtype.kind != "b" and not (self._is_half and spec.role == "mask"):
+            if spec.dtype.kind not in "iu":
+                return rng.uniform(0, 3, shape)
+            return rng.choice([0, 1, 2, 3, *(mark for mark in spec.marks if mark > 0)], shape)
+        return _flags(shape, number, rng)
+
+    def _ids(self, spec: Input, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+        """A third are frequent ones, from the start of the table. A fifth may be special: the source mentions them."""
+        ids = rng.integers(0, spec.limit, shape)
+        frequent = np.exp(rng.uniform(0, math.log(spec.limit + 1), shape)).astype(int) - 1
+        special = [value for value in (*self._constants, spec.limit - 1) if value < spec.limit]
+        kind = rng.random(shape)
+        return np.select([kind < 0.2, kind < 0.53], [rng.choice(special, shape), frequent.clip(0, spec.limit - 1)], ids)
+
+
+def _lay_out(batch: int, seq: int, layout: _Layout, rng: np.random.Generator) -> np.ndarray:
+    """bool [batch, seq]: the real tokens. Each row has one, and the last row spans the whole length."""
+    if layout == "no padding":
+        return np.ones((batch, seq), bool)
+    lengths = rng.integers(1, max(2, seq), batch)
+    lengths[0], lengths[-1] = max(1, 3 * seq // 4), seq
+    if layout == "spare columns":
+        lengths = np.maximum(1, lengths - 2)
+    real = np.arange(seq) < lengths[:, None]
+    if layout == "holes":
+        holed = real[: max(1, batch - 1), 1:-1]
+        holed &= rng.random(holed.shape) > 0.25
+    return real[:, ::-1] if layout == "left padding" else real
+
+
+def _flags(shape: tuple[int, ...], number: int, rng: np.random.Generator) -> np.ndarray:
+    """0 and 1: in turn mostly ones and mostly zeros. The first of a row and the diagonal of a matrix are ones."""
+    if math.prod(shape) == 1:
+        return np.full(shape, number % 2)
+    flags = rng.random(shape) < (0.15 if number % 2 else 0.85)
+    if len(shape) > 2 and shape[-1] == shape[-2]:
+        return flags | np.eye(shape[-1], dtype=bool)
+    if math.prod(shape[1:]) > 1:
+        flags.reshape(shape[0], -1)[:, 0] = True
+    return flags
+
+
+def _small_integers(graph: onnx.GraphProto) -> list[int]:
+    """The whole numbers in the source's small constants. Any id that it treats specially is among them."""
+    stored = [*graph.initializer, *(a.t for node in graph.node for a in node.attribute if a.HasField("t"))]
+    found = {
+        value for node in graph.node if node.op_type == "Constant" for a in node.attribute for value in (a.i, *a.ints)
+    }
+    for tensor in stored:
+        is_plain = tensor.data_type in (tensor.INT64, tensor.INT32, tensor.FLOAT) and not tensor.external_data
+        if is_plain and math.prod(tensor.dims) <= 32:
+            found.update(int(value) for value in numpy_helper.to_array(tensor).ravel() if float(value).is_integer())
+    return sorted(value for value in found | {0} if value >= 0)
+
+
+def sampled(interface: Interface, samples: Sequence[Feed]) -> Iterator[Trial]:
+    """The user's own inputs. One that the result would refuse is an error."""
+    for number, feed in enumerate(samples, 1):
+        try:
+            read_request(interface, feed)
+        except Error as error:
+            raise Error(f"sample batch {number} does not suit the result: {error}") from None
+        yield Trial(f"sample batch {number}", feed)
