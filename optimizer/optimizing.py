@@ -11,8 +11,8 @@ from trtfuse.passes.ir.signature import Padding
 from trtfuse.plugins.ops.base import DOMAIN
 
 from .compiler.narrowing import narrowed_names
-from .compiler.pipeline import compile_model, fuse, unpad
-from .compiler.stages import Compiled, Source
+from .compiler.pipeline import compile_model, finish, fuse, narrow, unpad
+from .compiler.stages import Compiled, Peaks, Source
 from .errors import CheckFailed
 from .formats.metadata import Metadata
 from .formats.profiles import ProfileSpec
@@ -59,8 +59,7 @@ def optimize_model(model: LightModel, settings: Settings, *, paddings: Sequence[
         except Mismatch as mismatch:
             if compiled.report.precision == "fp32":
                 raise CheckFailed(f"{mismatch}; --skip can leave out the pass at fault") from None
-            del compiled, result
-            compiled = _with_nodes_in_fp32(reference, settings, paddings, mismatch)
+            compiled = _with_nodes_in_fp32(reference, settings, paddings, compiled.peaks, mismatch)
             result = compiled.model
     return Optimized(
         Result(result, compiled.report), compiled.metadata, compiled.source, compiled.suits_packed_attention
@@ -68,7 +67,7 @@ def optimize_model(model: LightModel, settings: Settings, *, paddings: Sequence[
 
 
 def _with_nodes_in_fp32(
-    reference: Reference, settings: Settings, paddings: Sequence[Padding], mismatch: Mismatch
+    reference: Reference, settings: Settings, paddings: Sequence[Padding], peaks: Peaks, mismatch: Mismatch
 ) -> Compiled:
     """Compile again in half precision, with the nodes kept in fp32 that it takes to pass verification."""
     model, quiet = reference.source.model, replace(settings, dump=None)
@@ -76,7 +75,8 @@ def _with_nodes_in_fp32(
     failed, tries = [mismatch], itertools.count(1)
 
     def compiled_with(kept: list[str], settings: Settings) -> Compiled:
-        return compile_model(model, replace(settings, keep_fp32=(*settings.keep_fp32, *kept)), paddings=paddings)
+        settings = replace(settings, keep_fp32=(*settings.keep_fp32, *kept))
+        return finish(narrow(unpad(fuse(model, settings, paddings=paddings), settings), settings, peaks), settings)
 
     def passes(kept: list[str]) -> bool:
         settings.progress(f"Looking for nodes to keep in fp32, try {next(tries)}", 0, 0)

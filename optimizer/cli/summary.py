@@ -109,7 +109,7 @@ def _precision(report: Report) -> list[str]:
     if len(lines) > _SHOWN:
         lines[_SHOWN:] = [f"and {len(lines) - _SHOWN} more, which --report lists"]
     if any(kept.peak for kept in report.kept_fp32):
-        lines.append("these come too near fp16's limit; --precision bf16 needs no such exception")
+        lines.append("those with a peak come too near fp16's limit, which bf16 does not have")
     return lines
 
 

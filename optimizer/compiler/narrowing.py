@@ -7,6 +7,7 @@ from collections.abc import Collection
 import onnx_graphsurgeon as gs
 
 from trtfuse.passes.ir.graph import Graph, origin
+from trtfuse.passes.ir.identity import IdentitySet
 from trtfuse.passes.ir.traversal import LAYOUTS
 from trtfuse.passes.lower.precision import Policy, policy_of, set_precision
 
@@ -14,21 +15,24 @@ from ..errors import Error
 from ..formats.report import KeptWide
 from ..onnx_model.cpu_runner import RunFailed
 from .fp16_overflow import too_large
-from .stages import Source
+from .stages import Peaks, Source
 
 logger = logging.getLogger(__name__)
 
 
 def narrow_graph(
-    graph: Graph, source: Source, precision: str, keep_fp32: Collection[str]
-) -> tuple[list[KeptWide], str | None]:
-    """Returns the tensors that stay in fp32, and what the ranges were measured on, if they were."""
-    kept_nodes = [node for pattern in keep_fp32 for node in _matching(graph, pattern)]
-    large, ranges_from = _measure(graph, source) if precision == "fp16" else ([], None)  # bf16 has fp32's range
-    kept = [KeptWide(_name(graph, tensor), peak) for tensor, peak in large if graph.is_activation(tensor)]
+    graph: Graph, source: Source, precision: str, keep_fp32: Collection[str], peaks: Peaks | None = None
+) -> tuple[list[KeptWide], Peaks]:
+    """Returns the tensors that stay in fp32, and the ranges."""
+    kept_nodes = list(IdentitySet(node for pattern in keep_fp32 for node in _matching(graph, pattern)))
+    if peaks is None:
+        peaks = _measure(graph, source) if precision == "fp16" else Peaks({}, None)  # bf16 has fp32's range
+    tensors = (*graph.inputs, *(tensor for node in graph.nodes() for tensor in node.outputs))
+    large = [tensor for tensor in tensors if tensor.name in peaks.too_large]
+    kept = [KeptWide(_name(graph, x), peaks.too_large[x.name]) for x in large if graph.is_activation(x)]
     kept += [KeptWide(_name(graph, node.outputs[0]), None) for node in kept_nodes]
-    set_precision(graph, precision, [tensor for tensor, _ in large], kept_nodes)
-    return kept, ranges_from
+    set_precision(graph, precision, large, kept_nodes)
+    return kept, peaks
 
 
 def narrowed_names(graph: Graph) -> list[str]:
@@ -38,7 +42,7 @@ def narrowed_names(graph: Graph) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _measure(graph: Graph, source: Source) -> tuple[list[tuple[gs.Tensor, float]], str | None]:
+def _measure(graph: Graph, source: Source) -> Peaks:
     signature, packing = source.signature, graph.packing
     sizes = [(8, max(19, source.shortest)), (1, signature.longest or 1)]
     feeds = [signature.feed(signature.sizes(batch, seq), "right", seed=100) for batch, seq in sizes] + source.samples
@@ -46,8 +50,9 @@ def _measure(graph: Graph, source: Source) -> tuple[list[tuple[gs.Tensor, float]
         large = too_large(graph, source.model, map(packing.pack, feeds) if packing else feeds)
     except RunFailed as error:  # as with a custom op. The report says that nothing was measured.
         logger.debug("ranges were not measured, since the graph does not run: %s", error)
-        return [], None
-    return large, "generated inputs and the samples" if source.samples else "generated inputs"
+        return Peaks({}, None)
+    peaks = {tensor.name: peak for tensor, peak in large}
+    return Peaks(peaks, "generated inputs and the samples" if source.samples else "generated inputs")
 
 
 def _name(graph: Graph, tensor: gs.Tensor) -> str:

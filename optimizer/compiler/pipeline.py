@@ -36,7 +36,7 @@ from .narrowing import narrow_graph
 from .pass_list import FUSION, PASS_NAMES
 from .pass_manager import PassManager
 from .samples import read_samples
-from .stages import Compiled, Fused, Narrowed, Source, Unpadded
+from .stages import Compiled, Fused, Narrowed, Peaks, Source, Unpadded
 
 
 def compile_model(
@@ -134,18 +134,18 @@ def _remove_padding(fused: Fused, removal: Removal) -> list[str]:
     return notes
 
 
-def narrow(unpadded: Unpadded, settings: Settings) -> Narrowed:
+def narrow(unpadded: Unpadded, settings: Settings, peaks: Peaks | None = None) -> Narrowed:
     """Convert the graph to half precision, if the settings or the source call for it."""
     fused = unpadded.fused
     precision = settings.precision or fused.source.precision
     if precision == "fp32":
         if settings.keep_fp32:
             raise Error("keep-fp32 applies only with precision fp16 or bf16")
-        return Narrowed(unpadded, precision, kept_wide=[], ranges_from=None)
-    kept_wide, ranges_from = fused.passes.run(
-        fused.graph, "precision", lambda graph: narrow_graph(graph, fused.source, precision, settings.keep_fp32)
+        return Narrowed(unpadded, precision, kept_wide=[], peaks=Peaks({}, None))
+    kept_wide, measured = fused.passes.run(
+        fused.graph, "precision", lambda graph: narrow_graph(graph, fused.source, precision, settings.keep_fp32, peaks)
     )
-    return Narrowed(unpadded, precision, kept_wide, ranges_from)
+    return Narrowed(unpadded, precision, kept_wide, measured)
 
 
 def finish(narrowed: Narrowed, settings: Settings, *, packed_attention: bool = False) -> Compiled:
@@ -188,14 +188,14 @@ def finish(narrowed: Narrowed, settings: Settings, *, packed_attention: bool = F
         varlen_applies=fused.varlen_applies,
         casts=casts,
         kept_fp32=narrowed.kept_wide,
-        ranges_from=narrowed.ranges_from,
+        ranges_from=narrowed.peaks.measured_on,
         passes=fused.passes.records,
         notes=[*unpadded.notes, *shape_notes(source)],
         explicit_biases=graph.explicit_biases,
         assumes=assumptions_in_words(interface),
         varlen_obstacle=None if fused.varlen_applies else str(fused.packable).removeprefix(CANNOT_PACK),
     )
-    return Compiled(source, graph, model, metadata, report, could_pack_attention)
+    return Compiled(source, graph, model, metadata, report, narrowed.peaks, could_pack_attention)
 
 
 def _token_outputs(graph: Graph, model: LightModel) -> dict[str, Tokens]:

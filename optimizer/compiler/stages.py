@@ -4,6 +4,7 @@ The graph is edited in place, so pass each of these on only once. `Source` does 
 """
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from trtfuse.passes.analysis.tokens import Tokens
 from trtfuse.passes.ir.graph import Graph
@@ -67,6 +68,13 @@ class Unpadded:
     notes: list[str] = field(default_factory=list)  # for the report
 
 
+class Peaks(NamedTuple):
+    """What was measured for fp16. With it, the same graph can be narrowed again without measuring."""
+
+    too_large: dict[str, float]  # by tensor name
+    measured_on: str | None  # None if nothing was measured
+
+
 @dataclass(frozen=True)
 class Narrowed:
     """The graph in its final precision."""
@@ -74,7 +82,7 @@ class Narrowed:
     unpadded: Unpadded
     precision: str
     kept_wide: list[KeptWide]
-    ranges_from: str | None  # what the ranges were measured on, if they were
+    peaks: Peaks
 
 
 @dataclass(frozen=True)
@@ -86,4 +94,5 @@ class Compiled:
     model: LightModel
     metadata: Metadata
     report: Report
+    peaks: Peaks
     suits_packed_attention: bool  # whether `finish` would give another model with `packed_attention`

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 logger = logging.getLogger(__name__)
 
-_MAX_TRIES = 40
+_MAX_TRIES = 24
 
 
 def fewest_that_pass(names: Sequence[str], passes: Callable[[list[str]], bool]) -> list[str] | None:

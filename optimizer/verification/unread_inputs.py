@@ -2,7 +2,7 @@
 
 import onnx
 
-from trtfuse.passes.ir.packing import Packing
+from trtfuse.passes.ir.packing import MAX_SEQLEN, Packing
 from trtfuse.passes.ir.serde import captured
 
 from ..errors import CheckFailed
@@ -11,11 +11,12 @@ _READ_NO_VALUES = ("Shape", "Size", "EyeLike")
 
 
 def require_inputs_read(source: onnx.GraphProto, result: onnx.GraphProto, packing: Packing | None) -> None:
-    dropped = packing.dropped if packing else None  # the mask, which `cu_seqlens` replaces
+    # `cu_seqlens` replaces the mask, and only the length of `max_seqlen` counts.
+    exempt = (packing.dropped, MAX_SEQLEN) if packing else ()
     in_source, in_result = _values_read(source), _values_read(result)
     stored = {tensor.name for tensor in source.initializer}
     for name in (info.name for info in source.input):
-        if name in in_source and name not in in_result and name != dropped and name not in stored:
+        if name in in_source and name not in in_result and name not in exempt and name not in stored:
             raise CheckFailed(f"verification failed: the source reads input {name!r}, and the result does not")
 
 
