@@ -74,7 +74,9 @@ class GraphRunner:
         inputs = {name: widened(value) if self.rounds else value for name, value in feed.items()}
         try:
             with np.errstate(all="ignore"):
-                results = dict(zip(self._types, self._session.run(list(self._types), {**inputs, **self._weights})))
+                options = [_give_memory_back()] if has_onnxruntime() else []
+                values = self._session.run(list(self._types), {**inputs, **self._weights}, *options)
+                results = dict(zip(self._types, values))
         except Exception as error:
             raise RunFailed(one_line(error)) from None
         for name, code in self._types.items():
@@ -88,5 +90,15 @@ def _plain_session(model: onnx.ModelProto) -> Any:
 
     options = session_options()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.enable_cpu_mem_arena = False  # the arena never shrinks, and a build may need the memory
+    options.enable_mem_pattern = False  # no shape recurs
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # the other model runs next
     return onnxruntime_session(model, options)
+
+
+def _give_memory_back() -> Any:
+    """Run options. The arena halves the time of a long run, but would keep memory that a build may need."""
+    import onnxruntime
+
+    options = onnxruntime.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    return options

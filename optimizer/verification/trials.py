@@ -49,7 +49,7 @@ _SHORT = (
     Plan(3, 23, "left padding"),
     Plan(2, 14, "holes", "unusual", optional=True),
 )
-_MANY_ROWS = Plan(17, 4, optional=True)
+_MANY_ROWS = Plan(17, 3, optional=True)
 
 
 class Trials:
@@ -62,7 +62,7 @@ class Trials:
         """Without `long`, only a few short ones, for a slow runtime."""
         plans = [*_SHORT, _MANY_ROWS] if long else [*_SHORT]
         for longest in dict.fromkeys(axes["seq"].most for axes in self._profiles if "seq" in axes and long):
-            plans += [Plan(1, round(0.3 * longest) + 2, "holes"), Plan(2, longest, "holes")]
+            plans += [Plan(1, longest // 4 + 3, "holes"), Plan(2, longest, "holes")]
         plans += [Plan(batch, seq) for batch, seq in extra_sizes]
         return [plan._replace(optional=True) for plan in plans] if self._is_coarse else plans
 

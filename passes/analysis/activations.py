@@ -24,6 +24,7 @@ _GRID = np.concatenate([-_MAGNITUDES, [0], _MAGNITUDES]).astype(np.float32)
 # A half-precision export rounds GELU's constants, which moves it by 3e-5. Its tanh form is 5e-4 away.
 _TOLERANCE = 5e-5 * np.minimum(1, 4 * abs(_GRID))
 _MAX_NODES = 32
+_MAX_STAGES = 5  # `2 * sigmoid(2 * z) - 1` has four. The limit keeps a long chain of nodes cheap.
 
 _POLYNOMIAL = ("Add", "Identity", "Mul", "Neg", "Sub", "Sum")
 _SMOOTH = (*_POLYNOMIAL, "Div", "Erf", "Exp", "Gelu", "Log", "Pow", "Reciprocal", "Sigmoid", "Softplus", "Sqrt", "Tanh")
@@ -72,7 +73,7 @@ def _function_of(graph: Graph, z: gs.Tensor) -> tuple[list[gs.Node], list[gs.Ten
     unread = IdentityMap([(z, _readings(graph, z))])  # of each tensor so far, the readings that no node here does
     region, still_read = [z], 1
     for tensor in region:
-        for node in readers(tensor):
+        for node in readers(tensor) if len(ends) < _MAX_STAGES else ():
             if len(nodes) < _MAX_NODES and node.outputs[0] not in unread and _is_part(graph, node, z, unread):
                 for read in (x for x in node.inputs if x in unread):
                     unread[read] -= 1

@@ -22,7 +22,7 @@ from ..ir.declined import Declined
 from ..ir.graph import Graph, ProbedShapes
 from ..ir.identity import IdentitySet
 from ..ir.signature import Padding
-from ..ir.traversal import Level, ancestors, is_op
+from ..ir.traversal import REDUCTIONS, Level, ancestors, is_op
 
 _ZERO = 1e-6
 _FARTHEST = 1 << 20  # no sequence is longer
@@ -83,7 +83,7 @@ def name_mask(graph: Graph, bias: gs.Tensor, scores: ProbedShapes) -> Mask:
     for premises in _guesses(graph, bias, scores) if names else [Premises()]:
         traced = _Scores(graph, scores, premises, distances)
         found = traced.cases(bias)
-        if premises.padding and not _hides_padding(found, premises.padding):
+        if premises.padding and not _hides_padding(graph, bias, found):
             continue
         if (table := traced.grid.table(found.real)) is None:
             if Source.LENGTH in found.real.sources:
@@ -107,7 +107,7 @@ def hidden_padding(graph: Graph, bias: gs.Tensor, scores: ProbedShapes) -> Paddi
         padding = premises.padding
         assert padding is not None
         key = padding.input, padding.value
-        if key not in found and _hides_padding(_Scores(graph, scores, premises, distances).cases(bias), padding):
+        if key not in found and _hides_padding(graph, bias, _Scores(graph, scores, premises, distances).cases(bias)):
             found[key] = padding
     # An id may be hidden and still be a token, so a mask input outranks it.
     by_mask = [padding for padding in found.values() if graph.signature.input(padding.input).role != "ids"]
@@ -191,13 +191,14 @@ def _guesses(graph: Graph, bias: gs.Tensor, scores: ProbedShapes) -> Iterator[Pr
             yield Premises(padding, is_binary=True)
 
 
-def _hides_padding(found: _Cases, padding: Padding) -> bool:
+def _hides_padding(graph: Graph, bias: gs.Tensor, found: _Cases) -> bool:
     """Tokens that see one another are a second segment, and no padding. A padded query may see itself, though, and
     may see everything where a reduction of the mask shows that it sees nothing else.
     """
     own = found.both_padded
     sees_itself = isinstance(own.exact, np.ndarray) and (own.exact > HIDDEN).any(0).sum() == 1
-    is_unmasked = padding.input in own.sources and own.low <= HIDDEN
+    is_open = own.exact is None and own.low <= HIDDEN and not found.padded_query.is_hidden
+    is_unmasked = is_open and any(node.op in REDUCTIONS for node in _writers(graph, bias))
     return found.padded_key.is_hidden and not found.real.is_hidden and (own.is_hidden or sees_itself or is_unmasked)
 
 

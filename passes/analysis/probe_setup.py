@@ -213,7 +213,7 @@ def _cannot_run(graph: Graph, axes: Mapping[_Key, Axis], probe: Probe, failure: 
     """The export is blamed only where the example inputs leave nothing to guess."""
     shapes = ", ".join(f"{tensor.name} {list(probe.shape(tensor))}" for tensor in graph.inputs)
     what = f"with inputs {shapes}, {failure}"
-    writers = ancestors(failure.node.outputs, stop=lambda tensor: graph.levels.of(tensor) != Level.IDS)
+    writers = ancestors(failure.node.inputs, stop=lambda tensor: graph.levels.of(tensor) != Level.IDS)
     read = {tensor.name for node in (*writers, failure.node) for tensor in node.inputs}
     for spec in graph.signature.inputs:
         if spec.name in read and spec.role in ("opaque", "switch", "lengths"):

@@ -37,7 +37,8 @@ def is_cache(tensor: gs.Variable) -> bool:
     for node, read in downstream(tensor, lambda node, _: is_op(node, "Cast", "Identity")):
         if is_op(node, "Attention") and any(past is read for past in node.inputs[4:6]):
             return True
-        if is_op(node, "Concat") and not isinstance(tensor.shape[node.attrs["axis"] % 4], int):
+        is_first = is_op(node, "Concat") and node.inputs[0] is read
+        if is_first and not isinstance(tensor.shape[node.attrs["axis"] % 4], int):
             onward = downstream(node.outputs[0], lambda reader, _: not reader.domain)
             if node.attrs["axis"] % 4 and any(is_op(reader, "Softmax", "Attention") for reader, _ in onward):
                 return True

@@ -52,12 +52,9 @@ def _wrapped(graph: Graph, tensor: gs.Tensor) -> gs.Tensor:
 def _is_byte(graph: Graph, tensor: gs.Tensor) -> bool:
     """A quantizer's bytes are left alone."""
     try:
-        is_glue = bool(tensor.name) and not graph.is_activation(tensor)
-        is_weight = isinstance(tensor, gs.Constant) and any(map(graph.is_activation, _results(tensor)))
-        return is_glue and not is_weight and graph.dtype(tensor) == np.uint8
+        if not tensor.name or graph.is_activation(tensor) or graph.dtype(tensor) != np.uint8:
+            return False
     except Declined:
         return False
-
-
-def _results(tensor: gs.Tensor) -> list[gs.Tensor]:
-    return [reader.outputs[0] for reader in tensor.outputs]
+    is_stored = isinstance(tensor, gs.Constant)
+    return not (is_stored and any(graph.is_activation(reader.outputs[0]) for reader in tensor.outputs))

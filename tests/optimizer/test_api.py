@@ -120,12 +120,12 @@ def test_a_miss_has_its_cause_and_its_advice_apart():
 
 
 def test_a_semicolon_in_a_nodes_name_does_not_become_advice():
-    body = "t = Sub(x, r)  y = LayerNormalization(t, g)"
+    body = "s = Add(x, r)  t = Abs(s)  y = LayerNormalization(t, g)"
     source = graph(f"(float[b, 8] x, float[b, 8] r) => (float[b, 8] y) {{{body}}}", g=(8,))
-    source.graph.node[0].name = "first; second"
+    source.graph.node[1].name = "first; second"
     (miss,) = trtfuse.explain(source).report.missed
     assert miss.cause.endswith("'first; second'")
-    assert miss.advice.startswith("nothing is needed")
+    assert miss.advice.startswith("change the model")
 
 
 def test_a_decline_that_is_no_miss_is_logged(caplog):

@@ -85,3 +85,14 @@ def test_github_actions_get_annotations_and_a_summary(check, tmp_path, monkeypat
     summary = (tmp_path / "summary.md").read_text()
     assert "| FusedAttention | 1 | 0 | **fell** |" in summary
     assert "a&#124;&#60;b&#62;" in summary
+
+
+def test_lost_packing_fails_with_the_node(cli, tmp_path):
+    for head, status in (("mean", 0), ("unmasked mean", 1)):
+        onnx.save(encoder(head=head), tmp_path / "m.onnx")
+        assert cli("check", "m.onnx", "--expect", "c.json", "--update").status == 0
+        outcome = cli("check", "m.onnx", "--expect", "c.json", "--varlen", "packed")
+        assert outcome.status == status
+        assert ("through ReduceMean node" in outcome.out) == bool(status)
+    with pytest.raises(trtfuse.CheckFailed, match="cannot remove padding"):
+        trtfuse.check(tmp_path / "m.onnx", tmp_path / "c.json", varlen="packed")

@@ -63,7 +63,7 @@ def draw(seed):
 
 
 def encoder(spec=None, **changes):
-    return _Builder(replace(spec or Spec(), **changes)).model()
+    return Builder(replace(spec or Spec(), **changes)).model()
 
 
 def feed(model, lengths=(5, 2, 9), seq=9, padding="right"):
@@ -78,7 +78,7 @@ def feed(model, lengths=(5, 2, 9), seq=9, padding="right"):
     return {info.name: given[info.name] for info in model.graph.input}, real
 
 
-class _Builder:
+class Builder:
     def __init__(self, spec):
         self.spec, self.width = spec, spec.heads * spec.head_size
         self.lines, self.stored, self.outputs, self.rng = [], [], [], np.random.default_rng(0)

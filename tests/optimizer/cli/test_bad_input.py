@@ -182,3 +182,13 @@ def test_a_write_that_runs_out_of_room(refuses, source):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
         signal.signal(signal.SIGXFSZ, handler)
+
+
+def test_a_line_separator_in_a_string_does_not_end_the_line(cli, source, tmp_path):
+    (tmp_path / "s.jsonl").write_text('{"ids": [5, 6], "text": "a\u2028b\x85c"}\r\n[7]\r[8]\n', encoding="utf-8")
+    assert cli("optimize", source, "-o", "f.onnx", "--samples", "s.jsonl").status == 0
+
+
+@pytest.mark.parametrize("tolerance", ["0", "-1", "nan", "5"])
+def test_a_bad_tolerance(cli, source, tolerance):
+    assert cli("optimize", source, "-o", "f.onnx", "--tolerance", tolerance).is_refusal("tolerance is a fraction")

@@ -2,6 +2,7 @@ from html.parser import HTMLParser
 
 import onnx
 
+import trtfuse
 from tests.support.encoders import encoder
 
 NAME = "<script>alert(1)</script>[red]\x1b[2J\"'"
@@ -43,3 +44,10 @@ def test_a_miss_has_its_node_its_reason_and_advice_and_names_stay_text(cli, tmp_
     assert "svg" in page.tags
     assert not {"script", "link", "img"} & page.tags
     assert "src" not in page.attributes
+
+
+def test_it_says_whether_the_model_packs():
+    assert "It packs" in str(trtfuse.explain(encoder(head="mean")))
+    explanation = trtfuse.explain(encoder(head="unmasked mean"))
+    assert "It does not pack: padded positions reach a result through ReduceMean node" in str(explanation)
+    assert not explanation.report.varlen_applies

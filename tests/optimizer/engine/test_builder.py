@@ -122,10 +122,11 @@ def test_a_builder_that_dies_leaves_the_earlier_engine(cli, source, tmp_path, mo
     assert (tmp_path / "e").read_text() == "earlier"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupted_build_leaves_no_file_and_no_child(source, tmp_path, number):
     child = dying("open('p', 'w').write(str(os.getpid())); os.rename('p', 'pid'); time.sleep(600)")
     code = "import signal, trtfuse.engine.builder, trtfuse.cli; signal.signal(2, signal.default_int_handler)"
+    code += "; signal.signal(signal.SIGHUP, signal.SIG_DFL)"  # the tests may run under nohup
     code += f"; trtfuse.engine.builder.CHILD = {child!r}; trtfuse.cli.main()"
     command, env = [sys.executable, "-c", code, "build", source, "-o", "e"], os.environ | {"TMPDIR": str(tmp_path)}
     with subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.PIPE) as parent:
@@ -137,3 +138,17 @@ def test_an_interrupted_build_leaves_no_file_and_no_child(source, tmp_path, numb
     assert names(tmp_path) == ["model.onnx", "pid"]
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
+def test_a_full_disk_is_not_blamed_on_tensorrt(cli, source, tmp_path, monkeypatch):
+    code = "import sys, trtfuse.engine.builder_process as child; sys.argv[2] = '/dev/full'; child.main()"
+    monkeypatch.setattr(builder, "CHILD", [sys.executable, "-c", code])
+    outcome = cli("build", source, "-o", "e", "--gpu", "sm_89")
+    assert outcome.is_refusal("cannot write the engine", "No space left")
+    assert names(tmp_path) == ["model.onnx"]
+
+
+def test_one_head_builds(tmp_path):
+    result = trtfuse.build(encoder(heads=1), tmp_path / "e", gpus=["sm_89"])
+    assert result.report.counts["FusedAttention"] == 1
+    assert (tmp_path / "e").stat().st_size

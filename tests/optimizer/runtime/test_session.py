@@ -163,3 +163,11 @@ def test_a_closed_session_says_so(model):
         assert (session.inputs, session.outputs) == (["ids", "cu_seqlens", "max_seqlen"], ["total", "pooled"])
     with pytest.raises(trtfuse.Error, match="closed"):
         session.run(INPUTS)
+
+
+def test_padded_lists_without_their_mask_are_refused(session):
+    for rows in ([[5, 6, 7], [5, 6, 0]], [[5, 0, 0]]):
+        with pytest.raises(trtfuse.Error, match="looks padded with 0, and 'mask' is missing"):
+            session.run({"ids": rows})
+    for inputs in ({"ids": [[5, 6, 7], [5, 0, 7]]}, {"ids": [[5, 6, 7], [5, 6, 0]], "mask": [[1, 1, 1]] * 2}):
+        assert len(session.run(inputs)["total"][1]) == 3

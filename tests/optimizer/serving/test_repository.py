@@ -16,6 +16,7 @@ from tests.support.compare import assert_close, run
 from tests.support.encoders import encoder, feed
 from tests.support.examples import INPUTS, SOURCE, WANT
 from trtfuse.formats.metadata import read_metadata
+from trtfuse.passes.analysis.row_indices import Rows
 from trtfuse.serving.batching import answer
 
 FULL = {"gpus": [90], "full": "11.2.1"}
@@ -171,3 +172,18 @@ def test_the_fastest_engine_is_packed_where_the_model_allows_it(machine, tmp_pat
     sizes = {"target": "fastest", "batch": "1:2:4", "seq": "1:8:16"}
     assert trtfuse.deploy(SOURCE, tmp_path, **sizes).report.built == "native engine"
     assert trtfuse.deploy(encoder(head="unmasked mean"), tmp_path, **sizes).report.built == "plain engine"
+
+
+def test_packing_that_fails_verification_falls_back(cli, source, tmp_path, monkeypatch):
+    monkeypatch.setattr(Rows, "column", property(lambda rows: rows._add("Mul", rows._token, 0)))
+    outcome = cli("deploy", source, "-o", "models")
+    assert outcome.status == 0
+    assert "varlen off" in outcome.out
+    assert "keeps its padding: verification failed" in outcome.out
+    assert "--varlen packed" not in outcome.out
+
+
+@pytest.mark.parametrize("varlen", ["off", "inside", "packed"])
+def test_a_fused_file_keeps_batching(varlen, tmp_path):
+    trtfuse.deploy(trtfuse.optimize(encoder(), varlen=varlen), tmp_path, varlen=varlen)
+    assert "dynamic_batching" in (tmp_path / "model/config.pbtxt").read_text()

@@ -33,18 +33,20 @@ def test_projections(body, left):
 
 
 @pytest.mark.parametrize(
-    ("inputs", "body", "reason"),
+    ("inputs", "body", "count", "reason"),
     [
-        ("float[b, s, 8] r", "t = Add(x, r)  y = LayerNormalization(t, g, c)", None),
-        ("float[b, 1, 8] r", "t = Add(x, r)  y = LayerNormalization(t, g, c)", "broadcast"),
-        ("float[b, s, 8] r", "t = Sub(x, r)  y = LayerNormalization(t, g, c)", "not a sum"),
-        ("float[b, s, 8] r", "t = Add(x, r)  y = LayerNormalization<axis = 1>(t, g, c)", "more than the last axis"),
-        ("float[8] r", "t = Add(x, x)  y = LayerNormalization(t, r, c)", "not a stored vector"),
+        ("float[b, s, 8] r", "t = Add(x, r)  y = LayerNormalization(t, g, c)", 1, None),
+        ("float[b, 1, 8] r", "t = Add(x, r)  y = LayerNormalization(t, g, c)", 0, None),
+        ("float[b, s, 8] r", "t = Sub(x, r)  y = LayerNormalization(t, g, c)", 0, None),
+        ("float[b, s, 8] r", "u = Add(x, r)  t = Tanh(u)  y = LayerNormalization(t, g, c)", 0, "not a sum"),
+        ("float[b, s, 8] r", "t = Add(x, r)  y = LayerNormalization<axis = 1>(t, g, c)", 0, "more than the last axis"),
+        ("float[8] r", "t = Add(x, x)  y = LayerNormalization(t, r, c)", 0, "not a stored vector"),
     ],
 )
-def test_skip_norm(inputs, body, reason):
+def test_skip_norm(inputs, body, count, reason):
+    """A norm with no residual has nothing to fuse with, so it is no miss."""
     report = fused(graph(f"(float[b, s, 8] x, {inputs}) => {Y} {{{body}}}", g=(8,), c=(8,))).report
-    assert report.counts["SkipNorm"] == (reason is None)
+    assert report.counts["SkipNorm"] == count
     assert [reason in miss.reason for miss in report.missed] == [True] * (reason is not None)
 
 
