@@ -14,12 +14,10 @@ from trtfuse.passes.ir.graph import Graph
 from trtfuse.passes.ir.packing import CU_SEQLENS, MAX_SEQLEN
 from trtfuse.passes.ir.serde import CAPTURES
 from trtfuse.passes.ir.signature import Axis, Input, InputRole, Signature
-from trtfuse.passes.ir.traversal import ancestors
+from trtfuse.passes.ir.traversal import DATA_DEPENDENT, ancestors
 from trtfuse.passes.varlen.remove_padding import Removal
 
 from ..formats.interface import TOKENS, DimExpr, Interface, TensorSpec, declared
-
-_DATA_DEPENDENT = ("NonZero", "Compress", "Unique", "NonMaxSuppression")
 
 
 def padded_interface(graph: Graph, outputs: Sequence[onnx.ValueInfoProto]) -> Interface:
@@ -105,7 +103,7 @@ def _output(graph: Graph, tensor: gs.Tensor, said: TensorSpec) -> TensorSpec:
         shape, dtype = [*map(_size, dims(graph, tensor))], graph.dtype(tensor).name
     except Declined:
         return said
-    if any(n.op in _DATA_DEPENDENT or CAPTURES in n.attrs for n in ancestors([tensor])):
+    if any(n.op in DATA_DEPENDENT or CAPTURES in n.attrs for n in ancestors([tensor])):
         is_declared = said.shape is not None and len(said.shape) == len(shape)
         # A probe ran such a node on one input, so a size that looks fixed may not be.
         shape = [

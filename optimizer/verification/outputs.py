@@ -110,6 +110,7 @@ class Expected:
             orders = [source.earlier.interface.token_outputs[name]]
         if (len(source.signature.axes) < 2 or source.varlen == "inside") and value.ndim > 1:  # only sizes tell
             orders += [[*lead, *range(2, value.ndim)] for lead in ((0, 1), (1, 0))]
+        orders = [order for order in orders if len(order) == value.ndim]
         return next((o for o in orders if real is not None and value.transpose(o).shape[:2] == real.shape), None)
 
     def _aligned(self, name: str, got: np.ndarray, has_spare_rows: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -44,8 +44,10 @@ class Reference:
 
     def is_padding(self, padding: Padding, feed: Feed, outputs: Arrays, orders: Mapping[str, list[int]]) -> bool:
         """Whether the tokens that `padding` marks are hidden from the others, in the per-token outputs `orders`."""
+        if self.source.varlen != "off":  # its padding is removed already
+            return padding in self.source.signature.paddings
         if padding not in self._confirmed:
-            is_hidden = self.source.varlen != "off" or self._is_hidden(padding, feed, outputs, orders)
+            is_hidden = self._is_hidden(padding, feed, outputs, orders)
             if is_hidden and self.source.signature.input(padding.input).role == "ids":
                 is_hidden = not self._has_a_mask(padding, feed, orders)
             logger.info("the source %s that %r marks padding", "confirms" if is_hidden else "denies", padding.input)

@@ -15,7 +15,7 @@ from ..ir.input_roles import describe, is_cache
 from ..ir.packing import Packing
 from ..ir.probe import NodeFails, Probe
 from ..ir.signature import BATCH, SEQ, Axis, Pattern, Signature
-from ..ir.traversal import Level, Levels, ancestors
+from ..ir.traversal import DATA_DEPENDENT, Level, Levels, ancestors
 from .sizes import may_change_past
 
 DEFAULT_LONGEST = 512
@@ -218,6 +218,11 @@ def _cannot_run(graph: Graph, axes: Mapping[_Key, Axis], probe: Probe, failure: 
     for spec in graph.signature.inputs:
         if spec.name in read and spec.role in ("opaque", "switch", "lengths"):
             return Unsupported(f"cannot find values that suit input {spec.name!r}: {what}; export it as a constant")
+    if picker := next((node for node in ancestors(failure.node.inputs) if node.op in DATA_DEPENDENT), None):
+        return Unsupported(
+            f"cannot find inputs that suit the model: {what}; its shapes depend on what the inputs hold, through "
+            f"{picker.op} node {picker.name!r}, so export it without that part"
+        )
     if sum(axis.kind == "seq" for axis in axes.values()) > 1:
         return Unsupported(
             f"cannot find sizes at which the model runs: {what}; its axes must be truly dynamic, "

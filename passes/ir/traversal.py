@@ -26,6 +26,7 @@ REDUCTIONS = frozenset({
 })
 # fmt: on
 NORMS = ("LayerNormalization", "RMSNormalization")
+DATA_DEPENDENT = ("Compress", "NonMaxSuppression", "NonZero", "Unique")  # their shapes depend on values
 RANDOM = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 )

@@ -23,7 +23,7 @@ TYPES = {
 
 
 class Custom(Builder):
-    """`visible(m)` gives bool [batch, 1, queries, keys] or anything that broadcasts to it, and `head(m, x)` the output."""
+    """`visible(m)` gives what broadcasts to bool [batch, 1, queries, keys], and `head(m, x)` the output."""
 
     def __init__(self, visible=None, head=None, bias=None, positions=LONGEST):
         super().__init__(Spec(heads=2, head_size=WIDTH // 2, positions=positions))

@@ -110,7 +110,7 @@ def test_the_trials_stay_inside_the_profile_and_reach_its_ends():
     assert (2, 32) in sizes
 
 
-def test_a_source_that_needs_particular_inputs_asks_for_samples(tmp_path):
+def test_a_source_that_needs_particular_ids_is_not_blamed():
     body = (
         "e = Equal(ids, end)  at = NonZero(e)  pair = Reshape(at, two)  r = Gather(table, ids)  y = GatherND(r, pair)"
     )

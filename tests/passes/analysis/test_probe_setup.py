@@ -53,7 +53,8 @@ def test_a_bare_squeeze_keeps_the_batch_axis():
 
 
 def test_each_axis_has_its_own_limit_and_profile():
-    body = """n = Shape(ids)  s = Gather(n, one)  at = Range(zero, s, one)  w = Gather(words, ids)  p = Gather(table, at)
+    body = """n = Shape(ids)  s = Gather(n, one)  at = Range(zero, s, one)
+        w = Gather(words, ids)  p = Gather(table, at)
         q = Add(w, p)  y = Attention<q_num_heads = 2, kv_num_heads = 2>(q, frames, frames)"""
     source = graph(
         f"(int64[b, s] ids, float[b, t, 8] frames) => (float[b, s, 8] y) {{{body}}}",
