@@ -119,7 +119,7 @@ class Candidates:
         earlier = read_metadata(self.source.proto)
         varlen = earlier.varlen if earlier and settings.varlen == "off" else settings.varlen
         if self.toolchain.distribution == RTX and varlen == "inside":
-            raise Unsupported("varlen inside needs NonZero, which TensorRT-RTX lacks; use varlen packed")
+            raise Unsupported("varlen inside needs NonZero, which TensorRT-RTX lacks; use varlen packed, or else off")
         return optimize_model(self.source, settings, paddings=paddings)
 
     def _build(self, name: str, graph: Optimized, model: LightModel, metadata: Metadata, settings: Settings) -> Built:

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from trtfuse.passes.ir.packing import CU_SEQLENS
+
 from ..errors import Error
 from ..formats.interface import Interface
 
@@ -36,8 +38,14 @@ def enforce_pad_ids(interface: Interface, feed: Mapping[str, np.ndarray], real: 
             )
 
 
-def enforce_on_lengths(interface: Interface, lengths: Sequence[int]) -> None:
+def enforce_on_packed(interface: Interface, feed: Mapping[str, np.ndarray], lengths: Sequence[int]) -> None:
     """For a packed model, whichever form its inputs came in."""
+    for name, pad_id in interface.assumes.pad_ids.items() if interface.assumes.leading_token else ():
+        starts = feed[CU_SEQLENS][:-1][np.array(lengths) > 0]
+        if (feed[name][starts] == pad_id).any():
+            raise Error(
+                f"a sequence of input {name!r} starts with the pad id {pad_id}, so the model would pool padding"
+            )
     _require_tokens(interface, lengths)
     for column in interface.assumes.real_columns:
         if rows := [row for row, length in enumerate(lengths) if 0 < length <= column]:

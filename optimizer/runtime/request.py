@@ -15,7 +15,7 @@ from trtfuse.passes.ir.packing import CU_SEQLENS, MAX_SEQLEN, Packing
 from ..errors import Error
 from ..formats.input_checks import as_input, read_sizes
 from ..formats.interface import TOKENS, Interface, TensorSpec
-from .enforce import enforce_on_lengths, enforce_on_padded, enforce_pad_ids, require_no_pads
+from .enforce import enforce_on_packed, enforce_on_padded, enforce_pad_ids, require_no_pads
 
 
 @dataclass
@@ -191,9 +191,9 @@ def _set_lengths(request: Request, packing: Packing, lengths: list[int]) -> None
         raise Error(
             f"there are {len(lengths)} sequences, and the per-sequence inputs have {request.sizes['batch']} rows"
         )
-    enforce_on_lengths(request.interface, lengths)
     request.lengths, request.sizes["seq"] = lengths, max(1, *lengths)
     request.feed[CU_SEQLENS] = np.array([0, *itertools.accumulate(lengths)], np.int32)
+    enforce_on_packed(request.interface, request.feed, lengths)
     name, value = packing.padding.input, packing.padding.value
     if packing.dropped is None and (request.feed[name][: sum(lengths)] == value).any():
         raise Error(f"input {name!r} holds the padding id {value} inside a sequence; leave it out, or use varlen off")

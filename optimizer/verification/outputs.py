@@ -147,9 +147,9 @@ class Expected:
 
 
 def _is_set_on_purpose(want: np.ndarray, real: np.ndarray) -> bool:
-    """Whether the source gives all padded tokens, of two rows or more, the same values, which no real token has."""
+    """Whether the source's padding holds a fill, or in two rows or more one number that no real token has."""
     padded = want[~real]
     if np.all(padded <= -FILL):
         return True
-    is_like_a_token = (want[real] == padded[0]).reshape(real.sum(), -1).all(1).any()
-    return (~real).any(1).sum() > 1 and bool(np.all(padded == padded[0])) and not is_like_a_token
+    is_one_number = (~real).any(1).sum() > 1 and bool(np.all(padded == padded.flat[0]))
+    return is_one_number and not np.any(want[real] == padded.flat[0])

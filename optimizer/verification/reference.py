@@ -10,6 +10,7 @@ from collections.abc import Mapping
 
 import numpy as np
 import onnx
+from numpy.lib.stride_tricks import sliding_window_view
 from onnx import helper, numpy_helper
 
 from trtfuse.passes.ir.packing import Packing
@@ -24,6 +25,8 @@ from .choices import choices_of
 from .tolerance import FILL, TOLERANCE, distance
 
 logger = logging.getLogger(__name__)
+
+_NEIGHBOURS = 2
 
 
 class Reference:
@@ -58,7 +61,12 @@ class Reference:
         """Either other values at padding, or fewer columns of it, leave the real tokens of some output as they are."""
         real, signature = padding.real(feed[padding.input]), self.source.signature
         if signature.input(padding.input).role != "ids":
-            return self._agree(outputs, self.run(self._changed(feed, ~real, padding.input)), real, orders)
+            # Embeddings may mix neighbours whatever the mask says, so tokens away from the real ones are changed.
+            near = sliding_window_view(np.pad(real, [(0, 0), (_NEIGHBOURS, _NEIGHBOURS)]), 2 * _NEIGHBOURS + 1, 1).any(
+                -1
+            )
+            changed = self._changed(feed, ~real if near.all() else np.asarray(~near), padding.input)
+            return self._agree(outputs, self.run(changed), real, orders)
         if SEQ not in signature.axes:  # no experiment can tell, since another id is another mask
             return True
         # The same rows, with as many padded columns again or up to the limit.

@@ -81,6 +81,8 @@ class Trials:
             feed[spec.name] = np.array(value, spec.dtype, order="C")
         for name, pad_id in self._interface.assumes.pad_ids.items():
             padding = self._interface.paddings[0]
+            if self._interface.assumes.leading_token:
+                feed[name][feed[name][:, 0] == pad_id, 0] = (pad_id + 1) % self._signature.input(name).limit
             feed[name][~padding.real(feed[padding.input])] = pad_id
         label = "x".join(str(sizes[axis]) for axis in (BATCH, SEQ) if axis in sizes) or f"static trial {number + 1}"
         if paddings:

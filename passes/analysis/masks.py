@@ -14,7 +14,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from ..dependence.by_distance import Grid
+from ..dependence.by_distance import Grid, distances_to_tabulate
 from ..dependence.context import Premises, broadcast
 from ..dependence.element import HIDDEN, Element, Source, Token, Value, cases, combine, given, number
 from ..dependence.tracer import Tracer
@@ -25,7 +25,6 @@ from ..ir.signature import Padding
 from ..ir.traversal import REDUCTIONS, Level, ancestors, is_op
 
 _ZERO = 1e-6
-_FARTHEST = 1 << 20  # no sequence is longer
 
 
 @dataclass(frozen=True)
@@ -203,18 +202,11 @@ def _hides_padding(graph: Graph, bias: gs.Tensor, found: _Cases) -> bool:
 
 
 def _distances(graph: Graph, bias: gs.Tensor, scores: ProbedShapes) -> np.ndarray:
-    """Every distance up to the longest length and up to any constant that could be a window, and then some far ones."""
-    reach = max(max(shape[2:]) for shape in scores) - 1
+    longest = max(max(shape[2:]) for shape in scores)
     if len({shape[2:] for shape in scores}) == 1:
-        return np.arange(-reach, reach + 1)
-    for node in ancestors([bias], stop=lambda tensor: any(is_op(writer, "Shape") for writer in tensor.inputs)):
-        for tensor in node.inputs:
-            if isinstance(tensor, gs.Constant) and tensor.values.size == 1 and tensor.values.dtype.kind in "if":
-                value = abs(float(tensor.values.item()))
-                if value < _FARTHEST and (tensor.values.dtype.kind == "i" or node.op.startswith(("Less", "Greater"))):
-                    reach = max(reach, int(value) + 2)
-    far = np.unique(np.geomspace(reach + 1, 2 * _FARTHEST, 64).round().astype(np.int64))
-    return np.concatenate([-far[::-1], np.arange(-reach, reach + 1), far])
+        return np.arange(1 - longest, longest)
+    nodes = ancestors([bias], stop=lambda tensor: any(is_op(writer, "Shape") for writer in tensor.inputs))
+    return distances_to_tabulate(nodes, longest)
 
 
 def _from_table(table: np.ndarray, distances: np.ndarray, scores: ProbedShapes) -> Mask:

@@ -10,6 +10,7 @@ import onnx_graphsurgeon as gs
 
 from trtfuse.plugins.ops.catalog import fused_op
 
+from ..dependence.by_distance import Grid, distances_to_tabulate
 from ..dependence.context import Premises
 from ..dependence.element import Column, Source, Token, Value, given, tokens_in
 from ..dependence.polynomial import ZERO, Index, Polynomial, Sources, divide, flatten, unflatten
@@ -32,6 +33,11 @@ class Reach:
 
     def __init__(self, graph: Graph, premises: Premises) -> None:
         self.graph, self.premises, self.tracer = graph, premises, Tracer(graph, premises)
+        if premises.padding:  # any two positions that are in play at once get these variables
+            query, key = self.tracer.variables((self.tracer.marker_shape[1],) * 2)
+            glue = (node for node in graph.nodes() if not graph.is_activation(node.outputs[0]))
+            longest = max(max(shape[1:]) for shape in graph.shapes(graph.input(premises.padding.input)))
+            self.tracer.grid = Grid(ZERO, query, key, 1, distances_to_tabulate(glue, longest))
         # The per-token tensors that can be packed, and the number to put at padding when one is padded again.
         self.fills: IdentityMap[gs.Tensor, float] = IdentityMap()
 
@@ -136,6 +142,7 @@ def reach_without_padding(graph: Graph, padding: Padding, packed_inputs: bool) -
                 pad_ids=dict(premises.pad_ids),
                 real_columns=[column for column in reach.columns if column or not packed_inputs],
                 nonempty=Source.NONEMPTY in reach.sources,
+                leading_token=Source.LEADING_TOKEN in reach.sources and bool(premises.pad_ids),
             )
         refusal = refusal if premises.pad_ids else found
     assert refusal is not None

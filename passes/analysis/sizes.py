@@ -38,7 +38,7 @@ def follows_the_sizes(graph: Graph, tensor: gs.Tensor) -> bool:
     values = small_elements(tracer, tensor)
     if values is None:
         values = [tracer.value(tracer.element(tensor, tracer.variables(tracer.shape(tensor))))]
-    return all(value.polynomial is not None for value in values)
+    return all(value.polynomial is not None and not any(s.parts for s in value.polynomial.symbols) for value in values)
 
 
 def is_uniform(graph: Graph, tensor: gs.Tensor) -> bool:

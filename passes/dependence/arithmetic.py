@@ -10,6 +10,7 @@ from ..ir.traversal import ELEMENTWISE
 from .context import Context, broadcast
 from .element import (
     Element,
+    Source,
     Token,
     Trace,
     Value,
@@ -20,7 +21,7 @@ from .element import (
     number,
     sources_in,
 )
-from .polynomial import Index, Polynomial, divide
+from .polynomial import Index, Polynomial, Symbol, divide, some_index
 
 # fmt: off
 OPS = ELEMENTWISE | {
@@ -28,6 +29,7 @@ OPS = ELEMENTWISE | {
     "Mod", "Sinh", "Tan", "ThresholdedRelu",
 }
 # fmt: on
+FIRST_PADDING = "first padding"  # names the index of a row's first pad id, which is 0 if it has none
 _Bounds = tuple[float, float]
 _UNBOUNDED = -math.inf, math.inf
 # Each is true where `sign * (a - b)` is above 0 or, if it is not strict, equal to 0.
@@ -156,7 +158,18 @@ def _on_polynomials(context: Context, node: gs.Node, operands: list[Polynomial])
     elif op in ("Div", "Mod") and a.is_never_negative and b.lowest > 0 and (parts := divide(a, b)):
         quotient, remainder = parts
         result = remainder if op == "Mod" else quotient if dtype.kind in "iu" or remainder == 0 else None
+    elif op == "Mod" and not node.attrs.get("fmod") and b.constant is None and b.lowest > 0:
+        result = _wrapped(a, b)
     return None if result is None else from_polynomial(result)
+
+
+def _wrapped(dividend: Polynomial, size: Polynomial) -> Polynomial:
+    """`dividend % size`, as a new index. Some poolers find the last token as `(first padding - 1) % seq`."""
+    found = (dividend + 1).symbol
+    if found and isinstance(found.name, tuple) and found.name[0] == FIRST_PADDING and size == found.size:
+        sources = found.sources - {Source.LENGTH} | {Source.LEADING_TOKEN}
+        return Polynomial.of(Symbol(object(), size, sources, found.parts, is_real=True))
+    return some_index("remainder", size, dividend, size)
 
 
 def _bounds(context: Context, node: gs.Node, values: Sequence[Value]) -> _Bounds:

@@ -1,11 +1,15 @@
 """Tabulate what depends only on the head and on the distance `key - query`. One row then stands for a whole bias."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from .element import Value
 from .polynomial import Polynomial
+
+_FARTHEST = 1 << 20  # no sequence is longer
 
 
 @dataclass(frozen=True)
@@ -36,3 +40,16 @@ class Grid:
                 term = term * table
             total = total + term
         return total
+
+
+def distances_to_tabulate(nodes: Iterable[gs.Node], longest: int) -> np.ndarray:
+    """Every distance up to the longest length and up to any constant that could be a window, and then some far ones."""
+    reach = longest - 1
+    for node in nodes:
+        for tensor in node.inputs:
+            if isinstance(tensor, gs.Constant) and tensor.values.size == 1 and tensor.values.dtype.kind in "if":
+                value = abs(float(tensor.values.item()))
+                if value < _FARTHEST and (tensor.values.dtype.kind == "i" or node.op.startswith(("Less", "Greater"))):
+                    reach = max(reach, int(value) + 2)
+    far = np.unique(np.geomspace(reach + 1, 2 * max(reach, _FARTHEST), 64).round().astype(np.int64))
+    return np.concatenate([-far[::-1], np.arange(-reach, reach + 1), far])

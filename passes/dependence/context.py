@@ -30,7 +30,7 @@ class Premises:
 class Context:
     def __init__(self, graph: Graph, premises: Premises) -> None:
         self.graph, self.premises = graph, premises
-        self.grid: Grid | None = None  # set to examine an attention bias
+        self.grid: Grid | None = None  # set to see through a mask's arithmetic on distances
         self._shapes: IdentityMap[gs.Tensor, Index] = IdentityMap()
         self._sizes: dict[tuple[int, ...], Polynomial] = {}
         self._probed: dict[Polynomial, tuple[int, ...]] = {}

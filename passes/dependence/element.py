@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from .polynomial import Index, Polynomial, Sources
+from .polynomial import Index, Polynomial, Sources, Symbol
 
 HIDDEN = -9000.0  # exporters fill with -1e4 or less, and a bias by position may be added to that
 
@@ -22,6 +22,7 @@ class Source(Enum):
     OTHER_ROWS = auto()  # another row of the batch, the batch size, or the row's place in the batch
     LENGTH = auto()  # the padded length
     POSITION = auto()
+    LEADING_TOKEN = auto()  # it would read the last column if its row began with the pad id
     NONEMPTY = auto()  # it would read another row if its own had no token
 
 
@@ -105,6 +106,10 @@ class Token(NamedTuple):
     position: Polynomial
     # For a model that only counts its mask: whether the question is about the mask's value here, not the token.
     as_marked: bool = False
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        return self.row.symbols | self.position.symbols
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,10 +9,10 @@ from trtfuse.plugins.ops.base import FusedOp, Kind, Role
 
 from ..ir.traversal import NORMS, RANDOM, optional_input
 from .context import Context, broadcast, with_coordinate
-from .element import Element, Source, Trace, Value, combine, number, sources_in
+from .element import Element, Source, Token, Trace, Value, combine, number, sources_in
 from .moves import Rule
 from .polynomial import ZERO, Index, Sources, sources_of
-from .reductions import adds_nothing, along, over
+from .reductions import adds_nothing, along, is_never_read, over
 
 # Ops that keep the rows of a batch apart: the batch axis of their inputs, and that of their outputs.
 _BATCH_AXES = {
@@ -80,7 +80,11 @@ def _attention(context: Context, node: gs.Node, op: FusedOp, index: Index) -> Tr
     def term(is_shown: Value, bias: Value, *rows: Value) -> Value:
         return number(0) if is_shown.is_zero or bias.is_hidden else Value(sources=sources_in([is_shown, bias, *rows]))
 
-    total = over(context, combine(term, is_shown, bias, *read), key, adds_nothing)
+    terms = combine(term, is_shown, bias, *read)
+    total = over(context, terms, key, adds_nothing)
+    is_causal = node.attrs["after"] == 0 and context.shape(inputs["q"])[1] == context.shape(inputs["k"])[1]
+    if is_causal and context.is_left_aligned and context.premises.is_packed:  # no padding precedes a real query
+        total = context.at_token(Token(row, query), over(context, terms, key, is_never_read), total)
     extra = index[-1].sources | query.sources
     return function_of([total, (yield from along(context, inputs["q"], index, [-1]))], extra)
 

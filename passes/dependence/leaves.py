@@ -11,7 +11,7 @@ from ..ir.signature import SEQ, Axis, Input
 from .by_distance import Grid
 from .context import Context
 from .element import Element, Source, Token, Value, bounded, from_polynomial, from_table, number
-from .polynomial import Index, Polynomial, flatten, sources_of
+from .polynomial import Index, Polynomial, flatten, sources_of, symbols_of
 
 # Larger constants are weights, and are not read. An attention bias may have a stored [seq, seq] mask in it.
 _MAX_READ, _MAX_READ_IN_A_BIAS = 1 << 16, 1 << 25
@@ -66,7 +66,8 @@ def stored_element(context: Context, values: np.ndarray, index: Index) -> Value:
         return Value()
     array = np.asarray(values[tuple(slice(None) if at is None else at for at in picks)])
     free = [at for at in index if at.constant is None]
-    if not 0 < array.size <= (_MAX_READ_IN_A_BIAS if context.grid else _MAX_READ):
+    is_by_pair = context.grid is not None and context.grid.key.symbols | context.grid.query.symbols <= symbols_of(free)
+    if not 0 < array.size <= (_MAX_READ_IN_A_BIAS if is_by_pair else _MAX_READ):
         return Value(sources=sources_of(free))
     array = array if array.dtype.kind in "iubf" else array.astype(np.float32)
     for axis in reversed(range(array.ndim)):

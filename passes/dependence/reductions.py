@@ -7,7 +7,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from ..ir.traversal import REDUCTIONS, optional_input
-from .arithmetic import product_bounds
+from .arithmetic import FIRST_PADDING, product_bounds
 from .context import Context, broadcast, with_coordinate
 from .element import (
     HIDDEN,
@@ -31,6 +31,10 @@ IsNeutral = Callable[[Value, Value], bool]  # takes a term at a real token, and 
 
 def is_never_neutral(real: Value, padded: Value) -> bool:
     return False
+
+
+def is_never_read(real: Value, padded: Value) -> bool:
+    return True
 
 
 def adds_nothing(real: Value, padded: Value) -> bool:
@@ -57,7 +61,7 @@ def over(context: Context, terms: Element, variable: Polynomial, is_neutral: IsN
     count_sources = symbol.size.sources
 
     def has_variable(token: Token) -> bool:
-        return symbol in symbols_of([token.row, token.position])
+        return symbol in token.symbols
 
     token = _running_token(context, terms, variable)
     if token is None:
@@ -181,14 +185,18 @@ def _arg_extreme(context: Context, node: gs.Node, output: gs.Tensor, index: Inde
         return losses[-1]
 
     summary, token = over(context, terms, variable, is_neutral), _running_token(context, terms, variable)
-    if token is None or token.position != variable or token.as_marked or not all(losses):
-        parts, is_real = symbols_of(index), False
-    else:
-        parts, is_real = token.row.symbols, symbols_of(index) <= token.row.symbols
-    return combine(
-        lambda x: from_polynomial(Polynomial.of(Symbol(object(), size, x.sources, parts | symbols_of(index), is_real))),
-        summary,
-    )
+    parts, is_real, finds_padding = symbols_of(index), False, False
+    if token and token.position == variable and not token.as_marked and parts == token.row.symbols:
+        is_real = all(losses)
+        real, padded = (context.value(given(terms, token, is_real=is_real)) for is_real in (True, False))
+        finds_padding = node.op == "ArgMax" and context.is_left_aligned and padded.low >= real.high and not is_real
+        finds_padding = finds_padding and not node.attrs.get("select_last_index")
+
+    def position(summary: Value) -> Value:
+        name = (FIRST_PADDING, object()) if finds_padding else object()
+        return from_polynomial(Polynomial.of(Symbol(name, size, summary.sources, parts, is_real)))
+
+    return combine(position, summary)
 
 
 def _softmax(context: Context, node: gs.Node, output: gs.Tensor, index: Index) -> Trace[Element]:
@@ -232,7 +240,7 @@ def _cumulative_sum(context: Context, node: gs.Node, output: gs.Tensor, index: I
 
     token = _running_token(context, terms, variable)
     if is_forward and context.is_left_aligned and token and token.position == variable and not token.as_marked:
-        return context.at_token(Token(token.row, at), total(lambda real, padded: True), total(adds_nothing))
+        return context.at_token(Token(token.row, at), total(is_never_read), total(adds_nothing))
     return total(adds_nothing)
 
 

@@ -20,10 +20,10 @@ from ..ir.graph import Graph
 from ..ir.identity import IdentityMap
 from ..ir.traversal import Level, producer
 from . import arithmetic, layers, moves, reductions
-from .context import Context, Premises
-from .element import Element, Source, Split, Token, Trace, Value, tokens_in
+from .context import Context, Premises, with_coordinate
+from .element import Element, Source, Split, Token, Trace, Value, bounded, tokens_in
 from .leaves import input_element, stored_element
-from .polynomial import Index
+from .polynomial import ZERO, Index
 
 _RULES: dict[str, moves.Rule] = {
     **dict.fromkeys(arithmetic.OPS, arithmetic.elementwise),
@@ -111,6 +111,8 @@ class Tracer(Context):
             return stored_element(self, tensor.values, index)
         if (node := producer(tensor)) is None:
             return input_element(self, tensor, index)
+        if (axis := self._picked_axis(tensor, index)) is not None:
+            return (yield from self._at_any_position(tensor, index, axis))
         element: Element | None = None
         if op := fused_op(node.domain, node.op):
             element = yield from layers.fused_element(self, node, op, index)
@@ -123,6 +125,31 @@ class Tracer(Context):
         if isinstance(element, Split) and (extra := tokens_in(element)[_MAX_TOKENS:]):
             element = self.merge(element, extra.__contains__)
         return element
+
+    def _picked_axis(self, tensor: gs.Tensor, index: Index) -> int | None:
+        """The sequence axis of an activation, if the index picks one position there instead of running along it."""
+        if self.premises.padding is None or not self.graph.is_activation(tensor):
+            return None
+        seq = self.marker_shape[1]
+        for axis, (at, size) in enumerate(zip(index, self.shape(tensor))):
+            if size == seq and seq.constant is None and not (at.symbol and isinstance(at.symbol.name, int)):
+                return axis
+        return None
+
+    def _at_any_position(self, tensor: gs.Tensor, index: Index, axis: int) -> Trace[Element]:
+        """What holds at every position holds at this one, and has usually been traced already."""
+        at, others = index[axis], with_coordinate(index, axis, ZERO)
+        variable = self.variable(self.marker_shape[1], *others)
+        element = yield tensor, with_coordinate(index, axis, variable)
+        element = self.merge(element, lambda token: token.position != variable and variable.symbol in token.symbols)
+
+        def moved(element: Element) -> Element:
+            if isinstance(element, Value):
+                return bounded(element.low, element.high, element.sources | at.sources)
+            token = element.token._replace(position=at) if element.token.position == variable else element.token
+            return self.at_token(token, moved(element.real), moved(element.padded))
+
+        return moved(element)
 
     def _has_shape_from_sizes(self, node: gs.Node) -> bool:
         """Whether the output's shape is decided by sizes alone, and not by what the inputs hold."""

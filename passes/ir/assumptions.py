@@ -9,6 +9,7 @@ class Assumptions:
     pad_ids: dict[str, int] = field(default_factory=dict)  # what these inputs hold at padding
     real_columns: list[int] = field(default_factory=list)  # a pooler reads these, so they are not padding
     nonempty: bool = False  # each row has a real token
+    leading_token: bool = False  # no row's first token is one of the `pad_ids`
 
     def __or__(self, other: "Assumptions") -> "Assumptions":
         return Assumptions(
@@ -16,10 +17,15 @@ class Assumptions:
             pad_ids=self.pad_ids | other.pad_ids,
             real_columns=sorted({*self.real_columns, *other.real_columns}),
             nonempty=self.nonempty or other.nonempty,
+            leading_token=self.leading_token or other.leading_token,
         )
 
     def in_words(self) -> list[str]:
         lines = [f"{name} holds only 0 and 1" for name in self.binary_masks]
         lines += [f"{name} holds {value} at padding" for name, value in self.pad_ids.items()]
         lines += [f"column {column}, which a pooler reads, is not padding" for column in self.real_columns]
-        return [*lines, "each row has a real token"] if self.nonempty else lines
+        if self.nonempty:
+            lines.append("each row has a real token")
+        if self.leading_token:
+            lines.append("no row starts with the pad id")
+        return lines

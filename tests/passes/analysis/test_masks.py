@@ -112,11 +112,18 @@ def assigned_to_a_slice(m):
     return m.is_set(m.op("Transpose<perm = [3, 1, 2, 0]>", filled))
 
 
-@pytest.mark.parametrize("visible", [unmasked_where_blind, triangle, assigned_to_a_slice])
+def filled_where_both_are_zero(m):
+    future = m.op("Mul", m.floats(m.op("Greater", m.ahead, 0)), -1e9)
+    is_padding = m.op("Equal", m.op("Add", future, m.keys(m.floats("mask"))), 0.0)
+    return m.op("Equal", m.op("Where", is_padding, -1e9, future), 0.0)
+
+
+@pytest.mark.parametrize("visible", [unmasked_where_blind, triangle, assigned_to_a_slice, filled_where_both_are_zero])
 def test_causal_masks_keep_their_name(visible):
     source = custom(visible=visible)
     result = trtfuse.optimize(source)
     assert attention_of(result) == ("FusedAttentionMasked", -1, 0)
+    assert result.report.varlen_obstacle is None
     assert_right(source, result, *unseen_inputs(source, padding="left"))
 
 

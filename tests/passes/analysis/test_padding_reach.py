@@ -27,6 +27,11 @@ def last_by_id(m, x):
     return m.at(x, m.op("ArgMax<axis = 1, keepdims = 0>", m.op("Mul", is_token, m.columns)))
 
 
+def before_the_first_pad(m, x):
+    is_pad = m.op("Cast<to = 7>", m.op("Equal", "ids", 0))
+    return m.at(x, m.op("Mod", m.op("Sub", m.op("ArgMax<axis = 1, keepdims = 0>", is_pad), 1), m.length))
+
+
 def attention_pooled(m, x):
     weights = m.op("Softmax", m.op("Where", m.real, m.logits(x), -1e9))
     return total(m, m.op("Mul", x, m.op("Unsqueeze", weights, [2])))
@@ -77,6 +82,7 @@ HEADS = {
         ["batch"],
     ),
     "last token by count": (last_by_count, "packed", BOTH),
+    "before the first pad id": (before_the_first_pad, "packed", ["batch"]),
     "masked convolution": (lambda m, x: convolved(m, m.weighted(x)), "inside packed", BOTH),
     "convolution": (convolved, "", ["batch"]),
     "across rows": (across_rows, "inside packed", ["seq"]),
@@ -186,6 +192,14 @@ def test_a_pooler_that_looks_for_the_pad_id_gets_it(varlen):
         trtfuse.load(result).run(inputs)
     inputs["ids"][~real] = 39
     assert_right(source, result, inputs, real)
+
+
+def test_a_row_that_starts_with_the_pad_id_is_refused_where_the_source_would_pool_padding():
+    source = custom(head=before_the_first_pad)
+    inputs, _ = unseen_inputs(source)
+    inputs["ids"][1, 0] = 0
+    with pytest.raises(trtfuse.Error, match="starts with the pad id 0"):
+        trtfuse.load(trtfuse.optimize(source, varlen="packed")).run(inputs)
 
 
 def test_an_empty_row_is_refused_where_the_source_would_read_its_neighbour():
