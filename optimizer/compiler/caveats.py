@@ -21,7 +21,9 @@ def assumptions_in_words(interface: Interface) -> list[str]:
 def has_bare_squeeze(source: Source) -> bool:
     """Whether the source squeezes with no axes, so that its shapes change rank at a batch of 1."""
     nodes = source.model.proto.graph.node
-    return any(node.op_type == "Squeeze" and not any(node.input[1:]) and not node.attribute for node in nodes)
+    sizes = {node.output[0] for node in nodes if node.op_type == "Shape"}  # squeezing one of these is harmless
+    squeezes = (node for node in nodes if node.op_type == "Squeeze" and node.input[0] not in sizes)
+    return any(not any(node.input[1:]) and not node.attribute for node in squeezes)
 
 
 def shape_notes(source: Source) -> list[str]:

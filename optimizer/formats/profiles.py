@@ -85,7 +85,7 @@ class ProfileSpec:
         """The longest sequence that the user asked for, or 0."""
         lengths = [found.most for found in self.ranges["seq"]]
         for name, (_, _, largest) in self.shapes.items():
-            seq_axis = 0 if name == MAX_SEQLEN else 1  # which of the others are dynamic is not known yet
+            seq_axis = 0 if name == MAX_SEQLEN else 1
             if seq_axis < len(largest):
                 lengths.append(largest[seq_axis])
         return max(lengths, default=0)

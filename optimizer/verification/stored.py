@@ -2,8 +2,13 @@
 
 from dataclasses import replace
 
+from trtfuse.passes.ir.assumptions import Assumptions
+from trtfuse.passes.varlen.remove_padding import Removal
+
 from ..compiler.pipeline import fuse
+from ..compiler.stages import Fused
 from ..errors import CheckFailed
+from ..formats.interface import Interface
 from ..formats.profiles import ProfileSpec
 from ..formats.report import Verification
 from ..onnx_model.light_model import LightModel
@@ -28,6 +33,8 @@ def verify_stored(model: LightModel, backend: Backend, settings: Settings) -> Ve
         raise CheckFailed(f"verification failed: the inputs are {names}, not {[spec.name for spec in own.inputs]}")
     if backend.graph is not None:
         require_inputs_read(model.proto.graph, backend.graph, interface.packing)
+    if interface.assumes == Assumptions() and interface.paddings:
+        interface = replace(interface, assumes=_assumed_by_earlier_releases(fused, interface))
     metadata = replace(backend.metadata, interface=interface)
     if backend.ran == "engine":
         subject = engine_subject(EngineTrials(backend), metadata, backend.profiles)
@@ -42,3 +49,9 @@ def verify_stored(model: LightModel, backend: Backend, settings: Settings) -> Ve
             is_slow=backend.is_slow,
         )
     return verify_result(Reference(source), subject, settings.tolerance)
+
+
+def _assumed_by_earlier_releases(fused: Fused, interface: Interface) -> Assumptions:
+    """Their files list no assumptions, and have the same ones as a result made now."""
+    assumes = fused.source.signature.assumes
+    return assumes | fused.packable.assumes if interface.packing and isinstance(fused.packable, Removal) else assumes

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import numpy_helper
 
-from ..ir.traversal import RESHAPES, optional_input
+from ..ir.traversal import RESHAPES, Level, optional_input
 from .arithmetic import at_least_zero, is_zero, select
 from .context import Context, broadcast, with_coordinate
 from .element import (
@@ -63,6 +63,8 @@ def _split(context: Context, node: gs.Node, output: gs.Tensor, index: Index) -> 
 def _concat(context: Context, node: gs.Node, output: gs.Tensor, index: Index) -> Trace[Element]:
     axis = node.attrs["axis"] % len(index)
     at, pieces = index[axis], []
+    if at.constant is None and (continued := (yield from _continued_backward(context, node, index, axis))):
+        return continued
     for tensor in node.inputs:
         size = context.shape(tensor)[axis]
         if at.is_within(size):
@@ -72,6 +74,18 @@ def _concat(context: Context, node: gs.Node, output: gs.Tensor, index: Index) ->
         at -= size
     sources = index[axis].sources | context.shape(output)[axis].sources
     return combine(lambda *values: either(values, sources), *pieces) if pieces else Value(sources=sources)
+
+
+def _continued_backward(context: Context, node: gs.Node, index: Index, axis: int) -> Trace[Value | None]:
+    """The element, if one number is put before a count and extends it, as -1 does before the positions in a diff."""
+    if len(node.inputs) != 2 or context.shape(node.inputs[0])[axis] != 1:
+        return None
+    if context.graph.levels.of(node.outputs[0]) > Level.SHAPE:
+        return None
+    first = context.value((yield node.inputs[0], with_coordinate(index, axis, ZERO)))
+    before = context.value((yield node.inputs[1], with_coordinate(index, axis, Polynomial.of(-1))))
+    rest = context.value((yield node.inputs[1], with_coordinate(index, axis, index[axis] - 1)))
+    return rest if first.equals(before) and rest.polynomial is not None else None
 
 
 def _pad(context: Context, node: gs.Node, output: gs.Tensor, index: Index) -> Trace[Element | None]:

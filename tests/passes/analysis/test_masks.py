@@ -118,7 +118,18 @@ def filled_where_both_are_zero(m):
     return m.op("Equal", m.op("Where", is_padding, -1e9, future), 0.0)
 
 
-@pytest.mark.parametrize("visible", [unmasked_where_blind, triangle, assigned_to_a_slice, filled_where_both_are_zero])
+def within_runs_of_positions(m):
+    """Some exporters start a new sequence wherever the positions jump. Their own never do."""
+    longer = m.op("Concat<axis = 0>", m.op("Sub", m.op("Slice", m.columns, [0], [1]), 1), m.columns)
+    steps = m.op("Sub", m.op("Slice", longer, [1], [10**9]), m.op("Slice", longer, [0], [-1]))
+    runs = m.op("CumSum", m.op("Cast<to = 7>", m.op("Not", m.op("Equal", steps, 1))), 0)
+    return m.op("And", triangle(m), pairs(m, "Equal", m.op("Unsqueeze", runs, [0])))
+
+
+@pytest.mark.parametrize(
+    "visible",
+    [unmasked_where_blind, triangle, assigned_to_a_slice, filled_where_both_are_zero, within_runs_of_positions],
+)
 def test_causal_masks_keep_their_name(visible):
     source = custom(visible=visible)
     result = trtfuse.optimize(source)
