@@ -22,7 +22,8 @@ DEFAULT_LONGEST = 512
 # For a further axis that no tokens lie along, such as the frames of an audio encoder's output.
 DEFAULT_FRAMES = 2048
 # Batch, length and padding of each probe. The sizes are primes, so that no two products of them are equal.
-SAMPLES: tuple[tuple[int, int, Pattern], ...] = ((3, 7, "right"), (2, 13, "left"), (5, 11, "mixed"))
+# In the first no row is full, so that a size taken from the longest row does not pass for the padded length.
+SAMPLES: tuple[tuple[int, int, Pattern], ...] = ((3, 7, "wide"), (2, 13, "left"), (5, 11, "mixed"))
 _COARSE = (64, 96, 128)  # for models that stride or pool, and so cannot take a handful of positions
 _MAX_GROUPS = 6
 

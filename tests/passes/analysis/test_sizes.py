@@ -5,6 +5,7 @@ import pytest
 
 import trtfuse
 from tests.support.compare import X, Y, assert_close, graph, ops, run
+from tests.support.custom_encoders import assert_right, custom, unseen_inputs
 
 
 def assert_same_at(source, shape):
@@ -38,3 +39,15 @@ def test_an_if_on_a_static_size_becomes_its_branch(axis, left):
     found = ops(trtfuse.optimize(source).model)
     assert found == left if left else "If" in found
     assert_same_at(source, (1, 700, 8))
+
+
+def test_a_cut_to_the_longest_row_is_not_taken_for_the_padded_length():
+    def trimmed(m, x):
+        longest = m.op("ReduceMax<keepdims = 0>", m.op("ReduceSum", "mask", [1]), [0])
+        kept = m.op("Slice", m.weighted(x), [0], longest, [1])
+        return m.op("Div", m.op("ReduceSum", kept, [1]), m.floats(m.op("Shape<start = 1, end = 2>", kept)))
+
+    source = custom(head=trimmed)
+    inputs, real = unseen_inputs(source)
+    inputs["mask"][:, -20:] = 0
+    assert_right(source, trtfuse.optimize(source, verify=False), inputs, real)
