@@ -32,11 +32,11 @@ class Expected:
             want, got = self._aligned(name, actual[name], has_spare_rows)
             if np.isfinite(want).all() and not np.isfinite(got).all():
                 yield name, Distance(np.nan, 1)  # even at padding, which a later mean would multiply by 0
-            elif np.isfinite(want).any():
-                yield name, self._distance(name, want, got, limit)
+            elif np.isfinite(want).any() and (apart := self._distance(name, want, got, limit)):
+                yield name, apart
 
-    def _distance(self, name: str, want: np.ndarray, got: np.ndarray, limit: float) -> Distance:
-        """An element is left out only once the source has shown that it is not defined."""
+    def _distance(self, name: str, want: np.ndarray, got: np.ndarray, limit: float) -> Distance | None:
+        """An element is left out only once the source has shown that it is not defined. None if none is left."""
         peak, is_integer = None, name in self._tensors and self.outputs[name].dtype.kind in "iub"
         if (choice := self.reference.choices.get(name)) and self.reference.source.varlen != "packed":
             peak, is_integer = value_range(self.outputs[choice.scores].astype(np.float64)), False
@@ -53,11 +53,9 @@ class Expected:
         if not want.ndim:
             want, got = want[None], got[None]
         for counts in self._defined(name, want, order is not None):
-            if counts.any() or apart is None:
-                apart = measure(counts)
-                if not apart.fault(limit):
-                    break
-        assert apart is not None
+            apart = measure(counts) if counts.any() else None
+            if apart is None or not apart.fault(limit):
+                break
         return apart
 
     def _defined(self, name: str, want: np.ndarray, is_by_token: bool) -> Iterator[np.ndarray]:
