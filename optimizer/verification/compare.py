@@ -114,7 +114,8 @@ def _expectations(reference: Reference, subject: Subject) -> Iterator[tuple[Tria
         if subject.takes(in_results_form(interface, trial.feed)) and (
             ran := _run_generated(reference, trials, plan, number)
         ):
-            yield ran[0], Expected(reference, interface, ran[0].feed, ran[1], is_half)
+            trial, outputs = ran
+            yield trial, Expected(reference, interface, trial.feed, outputs, is_half, plan.values == "unusual")
     for trial in sampled(interface, source.samples):
         if subject.takes(in_results_form(interface, trial.feed)):
             try:

@@ -23,6 +23,7 @@ class Expected:
     feed: Feed
     outputs: dict[str, np.ndarray]
     is_half: bool
+    is_unusual: bool = False  # its values may mean nothing to the source, so no row of it need be defined
 
     def distances(self, actual: Arrays, limit: float, has_spare_rows: bool = False) -> Iterator[tuple[str, Distance]]:
         names = [info.name for info in self.reference.source.model.proto.graph.output]
@@ -36,7 +37,10 @@ class Expected:
                 yield name, apart
 
     def _distance(self, name: str, want: np.ndarray, got: np.ndarray, limit: float) -> Distance | None:
-        """An element is left out only once the source has shown that it is not defined. None if none is left."""
+        """An element is left out only once the source has shown that it is not defined.
+
+        A mismatch stands if no element is left, except in a trial of unusual values, which then gives None.
+        """
         peak, is_integer = None, name in self._tensors and self.outputs[name].dtype.kind in "iub"
         if (choice := self.reference.choices.get(name)) and self.reference.source.varlen != "packed":
             peak, is_integer = value_range(self.outputs[choice.scores].astype(np.float64)), False
@@ -53,8 +57,10 @@ class Expected:
         if not want.ndim:
             want, got = want[None], got[None]
         for counts in self._defined(name, want, order is not None):
-            apart = measure(counts) if counts.any() else None
-            if apart is None or not apart.fault(limit):
+            if not counts.any():
+                return None if self.is_unusual else apart
+            apart = measure(counts)
+            if not apart.fault(limit):
                 break
         return apart
 

@@ -151,3 +151,13 @@ def test_a_row_of_zeros_fails_even_beside_an_outlier():
 def test_a_source_that_rounds_to_half_somewhere_is_held_to_that(body, tolerance):
     model = graph(f"(float[b, 32] x) => (float[b, 32] y) {{ {body} }}", w=(32, 32))
     assert trtfuse.optimize(model).report.verification.tolerance == tolerance
+
+
+def test_a_fault_does_not_pass_because_every_row_has_extreme_scores():
+    def double_the_scale(graph):
+        (node,) = [node for node in graph.nodes if node.op.startswith("FusedAttention")]
+        node.attrs["scale"] *= 2
+
+    source = custom(bias=lambda m: m.op("Where", m.op("Greater", m.length, 1), 6000.0, 0.0))
+    with pytest.raises(trtfuse.CheckFailed, match="output 'out' is off"):
+        trtfuse.optimize(source, after=[double_the_scale])
