@@ -11,10 +11,9 @@ from trtfuse.plugins.ops.base import Role
 from trtfuse.plugins.ops.catalog import fused_op
 
 from .signature import BATCH, Axis, Input, InputRole
-from .traversal import LAYOUTS, downstream, is_lookup, is_op, producer
+from .traversal import COMPARISONS, LAYOUTS, downstream, is_lookup, is_op, producer
 
 _PRODUCTS = ("MatMul", "Gemm", "Einsum", "Conv", "MatMulInteger", "LayerNormalization", "RMSNormalization")
-_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _MAX_MARKS = 32  # of one constant
 
 
@@ -111,7 +110,7 @@ def _marks(node: gs.Node) -> list[int]:
     """The integers that the node compares its input with, one of which may be the pad id."""
     if is_op(node, "Cast") and node.attrs["to"] == 9:  # to bool
         return [0]
-    constants = [t.values for t in node.inputs if isinstance(t, gs.Constant)] if is_op(node, *_COMPARISONS) else []
+    constants = [t.values for t in node.inputs if isinstance(t, gs.Constant)] if is_op(node, *COMPARISONS) else []
     return [int(value) for array in constants for value in np.unique(array)[:_MAX_MARKS] if np.isfinite(value)]
 
 

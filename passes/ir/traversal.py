@@ -25,6 +25,7 @@ REDUCTIONS = frozenset({
     "ReduceL1", "ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "ReduceSumSquare",
 })
 # fmt: on
+COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 NORMS = ("LayerNormalization", "RMSNormalization")
 DATA_DEPENDENT = ("Compress", "NonMaxSuppression", "NonZero", "Unique")  # their shapes depend on values
 RANDOM = frozenset(

@@ -7,11 +7,10 @@ from onnx import TensorProto
 from ..ir.declined import Declined
 from ..ir.graph import Graph
 from ..ir.identity import IdentityMap
-from ..ir.traversal import LAYOUTS, is_op
+from ..ir.traversal import COMPARISONS, LAYOUTS, is_op
 
 _WRAPPING = ("Add", "Mul", "Sub")
-_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
-_OPS = (*LAYOUTS, *_WRAPPING, *_COMPARISONS, "Cast", "Concat", "Expand", "GatherND", "Max", "Min", "Tile", "Where")
+_OPS = (*LAYOUTS, *_WRAPPING, *COMPARISONS, "Cast", "Concat", "Expand", "GatherND", "Max", "Min", "Tile", "Where")
 _INT32 = np.dtype(np.int32)
 
 
