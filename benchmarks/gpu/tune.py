@@ -35,7 +35,7 @@ def candidates(key: Key) -> list[Tile]:
 
 def fits(key: Key, tile: Tile) -> bool:
     """Whether every variant fits in shared memory and, in half precision, spills no register."""
-    ops = [op for op in reversed(VARIANTS) if bool(op.bias) == key.biased]
+    ops = [op for op in reversed(VARIANTS) if bool(op.bias) == key.biased and type(op) is FusedAttention]
     kinds = (("float16", -1), ("bfloat16", 200)) if key.half else (("float32", -1),)
     for (dtype, window), op in itertools.product(kinds, ops):
         case = attention_case(op, [1], dtype, 12, key.head_size, before=window, after=window)
@@ -91,7 +91,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.tune", description=__doc__)
     parser.add_argument("--output", type=Path, default=tiles.TABLE)
     parser.add_argument("--untimed", type=int, nargs="+", metavar="ARCH", help="such as 80 90; needs no GPU")
-    parser.add_argument("--head-sizes", type=int, nargs="+", default=[64, 32, 128], choices=[32, 64, 128])
+    parser.add_argument("--head-sizes", type=int, nargs="+", default=[64, 32, 128, 256], choices=[32, 64, 128, 256])
     args = parser.parse_args(arguments)
     archs = args.untimed or [gpu_arch() or parser.error("there is no GPU to time on; --untimed needs none")]
     for arch, half, biased, head_size in itertools.product(archs, (True, False), (False, True), args.head_sizes):

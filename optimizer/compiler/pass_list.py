@@ -17,6 +17,8 @@ from trtfuse.passes.fuse.embed_norm import fuse_embed_norm
 from trtfuse.passes.fuse.fully_connected import fuse_fully_connected
 from trtfuse.passes.fuse.gated import fuse_gated
 from trtfuse.passes.fuse.merge_qkv import merge_qkv
+from trtfuse.passes.fuse.rotary import fuse_rotary
+from trtfuse.passes.fuse.share_kv import share_kv
 from trtfuse.passes.fuse.skip_norm import fuse_skip_norm
 from trtfuse.passes.ir.graph import Graph
 
@@ -42,6 +44,8 @@ FUSION = [
     Pass("collapse-layouts", collapse_layouts, only_respells=True),
     Pass("activations", canonical_activations, only_respells=True),
     Pass("gated", fuse_gated),
+    Pass("share-kv", share_kv),
+    Pass("rotary", fuse_rotary),
     Pass("merge-qkv", merge_qkv),
     Pass("embed-norm", fuse_embed_norm),
     Pass("skip-norm", fuse_skip_norm),

@@ -130,6 +130,8 @@ def _broadcast(graph: Graph, tensor: gs.Tensor, out: Tokens) -> tuple[gs.Tensor,
 def _layout(graph: Graph, node: gs.Node, source: Tokens, outputs: list[Tokens]) -> PackedRewrite | None:
     """The packed form of a layout op, if it takes the same columns from each token's own row."""
     picks, width = [], math.prod(source.rest)
+    if not width or not all(math.prod(tokens.rest) for tokens in outputs):
+        return None
     for output, tokens in zip(node.outputs, outputs):
         columns = None
         for probe in graph.probes[:2]:

@@ -12,7 +12,7 @@ import onnx_graphsurgeon as gs
 
 from ..ir.graph import Graph
 from ..ir.probe import Probe, Shape
-from ..ir.traversal import LAYOUTS, Level, producer
+from ..ir.traversal import LAYOUTS, Level, is_op, producer
 from .sizes import follows_the_sizes
 
 SWAP = (1, 0, 2)  # between [seq, batch, hidden] and [batch, seq, hidden]
@@ -35,6 +35,15 @@ def is_layout(graph: Graph, node: gs.Node) -> bool:
     if node.op in ("Gather", "Slice"):
         return all(follows_the_sizes(graph, tensor) for tensor in node.inputs[1:])
     return all(graph.levels.of(tensor) <= Level.SHAPE for tensor in node.inputs[1:])
+
+
+def is_move(graph: Graph, node: gs.Node) -> bool:
+    """Like `is_layout`, but the node may also repeat an activation's elements, or join several activations."""
+    if is_op(node, "Expand", "Tile"):
+        return graph.is_activation(node.inputs[0]) and graph.levels.of(node.inputs[1]) <= Level.SHAPE
+    if is_op(node, "Concat"):
+        return all(map(graph.is_activation, node.inputs))
+    return is_layout(graph, node)
 
 
 def indices(probe: Probe, tensor: gs.Tensor) -> np.ndarray:

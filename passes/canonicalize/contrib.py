@@ -15,8 +15,10 @@ from ..ir.graph import Graph
 from ..ir.probe import Probe
 from ..ir.traversal import Level, Levels, optional_input
 from .contrib_attention import attention, multi_head_attention, relative_position_bias
+from .contrib_rotary import group_query_attention, rotary_embedding
 
 _Rule = Callable[[Graph, gs.Node], list[gs.Tensor | None]]  # returns the node's outputs, with None for any it omits
+_FAMILIES = {"Attention": "FusedAttention", "Norm": "SkipNorm", "Rotary": "Rotary"}  # by a word in the op's name
 _SIZE = 4  # of every dynamic axis, in the temporary probe that supplies ranks and types
 
 
@@ -28,8 +30,7 @@ def expand_contrib(graph: Graph) -> None:
     levels = Levels((tensor, Level.ACTIVATION if value.dtype.kind == "f" else Level.IDS) for tensor, value in feed)
     graph.probes = [Probe(feed, levels, graph.operations)]
     for node in nodes:
-        family = "FusedAttention" if "Attention" in node.op else "SkipNorm" if "Norm" in node.op else "FullyConnected"
-        graph.rewrite([node], _expand, family)
+        graph.rewrite([node], _expand, next((f for word, f in _FAMILIES.items() if word in node.op), "FullyConnected"))
     graph.probes = []
 
 
@@ -131,9 +132,11 @@ _RULES: dict[str, _Rule] = {
     "FusedGemm": _fused_gemm,
     "FusedMatMul": _fused_matmul,
     "Gelu": _gelu,
+    "GroupQueryAttention": group_query_attention,
     "MultiHeadAttention": multi_head_attention,
     "QuickGelu": _quick_gelu,
     "RelativePositionBias": relative_position_bias,
+    "RotaryEmbedding": rotary_embedding,
     "SimplifiedLayerNormalization": _rms_norm,
     "SkipLayerNormalization": _skip_norm,
     "SkipSimplifiedLayerNormalization": _skip_norm,

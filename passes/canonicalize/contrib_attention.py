@@ -6,6 +6,7 @@ import onnx_graphsurgeon as gs
 from ..ir.declined import Declined
 from ..ir.graph import Graph
 from ..ir.traversal import optional_input
+from .heads import holds_a_past
 
 
 def attention(graph: Graph, node: gs.Node) -> list[gs.Tensor | None]:
@@ -15,16 +16,16 @@ def attention(graph: Graph, node: gs.Node) -> list[gs.Tensor | None]:
     merged = graph.add("MatMul", x, weight)
     merged = merged if bias is None else graph.add("Add", merged, bias)
     widths = node.attrs.get("qkv_hidden_sizes") or [graph.shapes(merged)[0][-1] // 3] * 3
-    return [_attend(graph, node, _cut(graph, merged, widths), mask, added)]
+    return [_attend(graph, node, cut_columns(graph, merged, widths), mask, added)]
 
 
 def multi_head_attention(graph: Graph, node: gs.Node) -> list[gs.Tensor | None]:
     *operands, bias, mask, added, past = (optional_input(node, index) for index in range(7))
     qkv = [x for x in operands if x is not None and graph.rank(x) == 3]
-    if past is not None or len(qkv) < 3:
+    if holds_a_past(graph, past) or len(qkv) < 3:
         raise Declined("has a key-value cache or operands that are split by head")
     if bias is not None:
-        biases = _cut(graph, bias, [graph.shapes(x)[0][-1] for x in qkv])
+        biases = cut_columns(graph, bias, [graph.shapes(x)[0][-1] for x in qkv])
         qkv = [graph.add("Add", x, own) for x, own in zip(qkv, biases)]
     return [_attend(graph, node, qkv, mask, added)]
 
@@ -42,22 +43,22 @@ def relative_position_bias(graph: Graph, node: gs.Node) -> list[gs.Tensor | None
     ratio = np.log(np.maximum(distance, 1, dtype=np.float32) / exact) / np.log(np.float32(reach / exact))
     far = np.minimum(exact + (ratio * (count - exact)).astype(int), count - 1)
     by_distance = add("Gather", table, first + np.where(distance < exact, distance, far))
-    column = add("Add", add("Clip", _ahead(graph, queries, keys), -reach, reach), reach)
+    column = add("Add", add("Clip", keys_ahead(graph, queries, keys), -reach, reach), reach)
     return [add("Unsqueeze", add("Transpose", add("Gather", by_distance, column), perm=[2, 0, 1]), [0])]
 
 
-def _cut(graph: Graph, tensor: gs.Tensor, widths: list[int]) -> list[gs.Tensor]:
+def cut_columns(graph: Graph, tensor: gs.Tensor, widths: list[int]) -> list[gs.Tensor]:
     ends = np.cumsum(widths).tolist()
     return [graph.add("Slice", tensor, [end - width], [end], [-1]) for end, width in zip(ends, widths)]
 
 
-def _count_to(graph: Graph, size: gs.Tensor) -> gs.Tensor:
+def count_to(graph: Graph, size: gs.Tensor) -> gs.Tensor:
     return graph.add("Range", 0, graph.add("Reshape", size, graph.constant([], "int64")), 1)
 
 
-def _ahead(graph: Graph, queries: gs.Tensor, keys: gs.Tensor) -> gs.Tensor:
+def keys_ahead(graph: Graph, queries: gs.Tensor, keys: gs.Tensor) -> gs.Tensor:
     """[queries, keys]: the position of each key minus that of each query."""
-    return graph.add("Sub", _count_to(graph, keys), graph.add("Unsqueeze", _count_to(graph, queries), [1]))
+    return graph.add("Sub", count_to(graph, keys), graph.add("Unsqueeze", count_to(graph, queries), [1]))
 
 
 def _attend(
@@ -76,7 +77,7 @@ def _attend(
         scores = add("Add", scores, add("Where", hidden, fill, graph.constant(0, dtype)))
     if node.attrs.get("unidirectional"):
         scores = add(
-            "Where", add("Greater", _ahead(graph, queries, keys), 0), graph.constant(np.finfo(dtype).min), scores
+            "Where", add("Greater", keys_ahead(graph, queries, keys), 0), graph.constant(np.finfo(dtype).min), scores
         )
     context = add("Transpose", add("MatMul", add("Softmax", scores, axis=-1), v), perm=[0, 2, 1, 3])
     return add("Reshape", context, [0, 0, -1])
@@ -87,7 +88,7 @@ def _hidden(graph: Graph, mask: gs.Tensor, keys: gs.Tensor, batch: int) -> gs.Te
     shape = graph.shapes(mask)[0]
     if shape == (batch,):
         lengths = graph.add("Unsqueeze", graph.add("Cast", mask, to=7), [1, 2, 3])
-        return graph.add("GreaterOrEqual", _count_to(graph, keys), lengths)
+        return graph.add("GreaterOrEqual", count_to(graph, keys), lengths)
     if len(shape) not in (2, 3):
         raise Declined("has a mask that is neither lengths nor of rank 2 or 3")
     return graph.add("Unsqueeze", graph.add("LessOrEqual", mask, np.int32(0)), [1, 2] if len(shape) == 2 else [1])

@@ -6,11 +6,12 @@ import string
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ..analysis.views import BY_HEAD, transpose
+from ..analysis.views import transpose
 from ..ir.declined import Declined
 from ..ir.dims import reshape, size_tensor
 from ..ir.graph import Graph
 from ..ir.traversal import optional_input
+from .heads import cap_scores, holds_a_past, repeat_heads, rotate
 
 
 def expand_products(graph: Graph) -> None:
@@ -21,19 +22,12 @@ def expand_products(graph: Graph) -> None:
 
 
 def _rotary(graph: Graph, node: gs.Node) -> None:
-    """In plain ops the rotation is visibly token-wise, so it can run on packed rows."""
-    add, (x, cos, sin), positions = graph.add, node.inputs[:3], optional_input(node, 3)
-    is_flat = graph.rank(x) == 3
-    by_token = add("Reshape", x, [0, 0, node.attrs["num_heads"], -1]) if is_flat else transpose(graph, x, BY_HEAD)
-    head_size = graph.shapes(by_token)[0][-1]
-    half = (node.attrs.get("rotary_embedding_dim") or head_size) // 2
-    if node.attrs.get("interleaved") or 2 * half != head_size:
-        raise Declined("it rotates neighbouring pairs, or only part of each head")
-    cos, sin = (add("Unsqueeze", t if positions is None else add("Gather", t, positions), [2]) for t in (cos, sin))
-    first, second = add("Slice", by_token, [0], [half], [-1]), add("Slice", by_token, [half], [head_size], [-1])
-    real = add("Sub", add("Mul", first, cos), add("Mul", second, sin))
-    turned = add("Concat", real, add("Add", add("Mul", first, sin), add("Mul", second, cos)), axis=-1)
-    graph.replace(node.outputs[0], add("Reshape", turned, [0, 0, -1]) if is_flat else transpose(graph, turned, BY_HEAD))
+    (x, cos, sin), positions = node.inputs[:3], optional_input(node, 3)
+    head_size = graph.shapes(x)[0][-1] // (node.attrs["num_heads"] if graph.rank(x) == 3 else 1)
+    if positions is not None:
+        cos, sin = (graph.add("Gather", table, positions) for table in (cos, sin))
+    rotary_size, interleaved = node.attrs.get("rotary_embedding_dim") or head_size, bool(node.attrs.get("interleaved"))
+    graph.replace(node.outputs[0], rotate(graph, x, cos, sin, head_size, rotary_size, interleaved))
 
 
 def _gemm(graph: Graph, node: gs.Node) -> None:
@@ -95,23 +89,22 @@ def _subscripts(graph: Graph, node: gs.Node) -> tuple[str, str, str]:
 
 
 def _attention(graph: Graph, node: gs.Node) -> None:
-    if any(t.name for t in node.inputs[4:]) or any(t.outputs or graph.is_output(t) for t in node.outputs[1:]):
+    has_cache = holds_a_past(graph, optional_input(node, 4)) or any(t.name for t in node.inputs[6:])
+    if has_cache or any(t.outputs or graph.is_output(t) for t in node.outputs[1:]):
         raise Declined("it has a key-value cache or returns its scores", "export it without them")
-    if node.attrs.get("softcap"):
-        raise Declined("it caps its scores with a tanh, which the kernel does not do")
     flat = graph.rank(node.inputs[0]) == 3
 
     def by_head(x: gs.Tensor, heads: str) -> gs.Tensor:
         return transpose(graph, graph.add("Reshape", x, [0, 0, node.attrs[heads], -1]), (0, 2, 1, 3)) if flat else x
 
     q, k, v = map(by_head, node.inputs[:3], ("q_num_heads", "kv_num_heads", "kv_num_heads"))
-    (_, heads, queries, head_size), (_, kv_heads, keys, _) = (list(zip(*graph.shapes(x))) for x in (q, k))
-    if heads != kv_heads:
-        raise Declined(f"its {heads[0]} query heads share {kv_heads[0]} key heads, which the kernel does not do")
+    (_, heads, queries, head_size), (_, _, keys, _) = (list(zip(*graph.shapes(x))) for x in (q, k))
+    k, v = (repeat_heads(graph, x, heads[0]) for x in (k, v))
     dtype = graph.dtype(q)
     zero, hidden = graph.constant(0, dtype), graph.constant(-np.inf, dtype)
     scale = graph.constant(node.attrs.get("scale") or head_size[0] ** -0.5, dtype)
     scores = graph.add("Mul", graph.add("MatMul", q, transpose(graph, k, (0, 1, 3, 2))), scale)
+    scores = cap_scores(graph, scores, node.attrs.get("softcap", 0))
     if (mask := optional_input(node, 3)) is not None:
         scores = (
             graph.add("Where", mask, scores, hidden)

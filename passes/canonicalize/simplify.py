@@ -37,9 +37,11 @@ def _simpler(graph: Graph, node: gs.Node) -> gs.Tensor | None:
         return node.inputs[0] if is_off else None
     if not graph.probes or node.domain:
         return None
-    if node.op == "Concat":  # exporters append K and V to an empty cache
-        parts = [tensor for tensor in node.inputs if not isinstance(tensor, gs.Constant) or tensor.values.size]
-        return parts[0] if len(parts) == 1 and graph.shapes(parts[0]) == graph.shapes(node.outputs[0]) else None
+    if node.op == "Concat":  # exporters append K and V to an empty cache, and a rotated head to its empty rest
+        parts = [tensor for tensor in node.inputs if any(0 not in shape for shape in graph.shapes(tensor))]
+        if len(parts) == 1 and graph.shapes(parts[0]) == graph.shapes(node.outputs[0]):
+            return parts[0]
+        return graph.clone(node, parts)[0] if 1 < len(parts) < len(node.inputs) else None
     if node.op == "Cast":
         to = helper.tensor_dtype_to_np_dtype(node.attrs["to"])
         return node.inputs[0] if graph.dtype(node.inputs[0]) == to else None

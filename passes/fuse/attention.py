@@ -11,7 +11,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from trtfuse.plugins.ops.attention import MAX_HEAD_SIZE, FusedAttention
+from trtfuse.plugins.ops.attention import MAX_HEAD_SIZE, FusedAttention, GroupedAttention
 from trtfuse.plugins.ops.base import Role
 from trtfuse.plugins.ops.catalog import fused_op
 
@@ -39,6 +39,7 @@ from .attention_match import (
     feeds_a_product,
     is_transposed,
     replay_bias,
+    scale_and_cap,
     steps_from_product,
     weights_to_product,
 )
@@ -92,11 +93,15 @@ def _fuse(graph: Graph, softmax: gs.Node, names: _Names) -> None:
     (left, left_scale), (right, right_scale) = (_without_scalars(graph, x) for x in first.inputs)
     q, k = (_swap(graph, right), left) if is_transposed(graph, steps) else (left, _swap(graph, right))
     v = _swap(graph, second.inputs[0]) if flipped else second.inputs[1]
+    k, v = _for_each_head(graph, k, first), _for_each_head(graph, v, second)
     shapes, head_size = _score_shapes(graph, q, k, v), graph.shapes(q)[0][-1]
-    scale = left_scale * right_scale * math.prod(factor(graph, step) for step in steps)
+    scale, softcap = scale_and_cap(graph, steps)
+    scale *= left_scale * right_scale
 
     op, extras, mask = _masking(graph, softmax, steps, weights.zeroed, shapes, names)
     attrs = {"heads": shapes[0][1], "head_size": head_size, "scale": scale, "before": mask.before, "after": mask.after}
+    if softcap:
+        op, attrs = GroupedAttention(op.padding, op.bias), attrs | {"kv_heads": shapes[0][1], "softcap": softcap}
     qkv = [_by_token(graph, x, shapes) for x in (q, k, v)]
     (context,) = graph.add_fused(op, [*qkv, *extras], **attrs, q_offset=0, k_offset=0, v_offset=0)
     context = transpose(graph, graph.add("Reshape", context, [0, 0, shapes[0][1], head_size]), (0, 2, 1, 3))
@@ -107,6 +112,12 @@ def _fuse(graph: Graph, softmax: gs.Node, names: _Names) -> None:
 def _swap(graph: Graph, tensor: gs.Tensor) -> gs.Tensor:
     rank = graph.rank(tensor)
     return transpose(graph, tensor, [*range(rank - 2), rank - 1, rank - 2])
+
+
+def _for_each_head(graph: Graph, operand: gs.Tensor, product: gs.Node) -> gs.Tensor:
+    """Spell out the copies of K or V that the product makes by broadcasting. `share_kv` takes them out again."""
+    pairs = zip(graph.shapes(product.outputs[0]), graph.shapes(operand))
+    return expand(graph, operand, tuple((*result[:-2], *own[-2:]) for result, own in pairs))
 
 
 def _without_scalars(graph: Graph, tensor: gs.Tensor) -> tuple[gs.Tensor, float]:
@@ -128,7 +139,7 @@ def _score_shapes(graph: Graph, q: gs.Tensor, k: gs.Tensor, v: gs.Tensor) -> Pro
     """[batch, heads, queries, keys] at each probe, from operands shaped [..., seq, head_size]."""
     leads = {tuple(math.prod(shape[:-2]) for shape in graph.shapes(x)) for x in (q, k, v)}
     if len(leads) > 1:
-        raise Declined("its queries share keys or values between heads, which the kernel does not do")
+        raise Declined("one set of queries serves several heads or sequences, which the kernel does not do")
     head_sizes = {shape[-1] for x in (q, k, v) for shape in graph.shapes(x)}
     if len(head_sizes) > 1 or max(head_sizes) > MAX_HEAD_SIZE:
         raise Declined(f"its head sizes are {sorted(head_sizes)}, and the kernel needs one size, up to {MAX_HEAD_SIZE}")

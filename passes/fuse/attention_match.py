@@ -1,5 +1,6 @@
 """The skeleton of an attention block: product, softmax, product, and what lies between them."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -62,7 +63,7 @@ def steps_from_product(graph: Graph, scores: gs.Tensor, depth: int = 0) -> list[
 
 
 def _score_places(graph: Graph, node: gs.Node) -> list[int]:
-    if is_layout(graph, node):
+    if is_layout(graph, node) or is_op(node, "Tanh"):
         return [0]
     places = {"Add": (0, 1), "Sub": (0,), "Mul": (0, 1), "Div": (0,), "Max": (0, 1), "Where": (1, 2)}
     found = []
@@ -80,6 +81,18 @@ def factor(graph: Graph, step: ScoreOp) -> float:
         return 1.0
     scalar = graph.scalar(step.node.inputs[1 - step.place]) or 1.0
     return scalar if step.node.op == "Mul" else 1 / scalar
+
+
+def scale_and_cap(graph: Graph, steps: list[ScoreOp]) -> tuple[float, float]:
+    """The op's `scale` and `softcap` for these steps. Without a tanh the cap is 0."""
+    factors = [factor(graph, step) for step in steps]
+    tanhs = [index for index, step in enumerate(steps) if step.node.op == "Tanh"]
+    if not tanhs:
+        return math.prod(factors), 0.0
+    if any(step.node.op not in (*LAYOUTS, "Mul", "Div") for step in steps[1 : tanhs[-1]]):
+        name = origin(steps[tanhs[-1]].node.name)
+        raise Declined(f"its scores are masked, biased or capped before they reach Tanh node {name!r}")
+    return math.prod(factors), abs(math.prod(factors[tanhs[0] :]))  # a * tanh(b * s) has the scale a * b
 
 
 def replay_bias(graph: Graph, steps: list[ScoreOp], glue_only: bool = False) -> gs.Tensor | None:

@@ -8,13 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtfuse.plugins.ops.base import Kind
 from trtfuse.plugins.ops.embed_norm import MAX_TABLES, EmbedNorm
 
-from ..ir.declined import Declined
+from ..ir.declined import Declined, NothingToFuse
 from ..ir.dims import expand, reshape
 from ..ir.graph import Graph, describe_writer
 from ..ir.identity import IdentityMap, IdentitySet
-from ..ir.traversal import NORMS, RESHAPES, ancestors, is_lookup, is_op, optional_input, producer
+from ..ir.traversal import NORMS, RESHAPES, ancestors, is_lookup, is_op, kind_of, optional_input, producer
 from .norm_weights import norm_epsilon, norm_weights
 
 _ON_THE_WAY = (*RESHAPES, "Add", "Sum", "Mul", "Where", "Expand", "Tile", "Slice", "Concat", "Transpose", "Cast")
@@ -46,6 +47,8 @@ def _follows_lookups(graph: Graph, norm: gs.Node) -> bool:
 
 def _fuse(graph: Graph, norm: gs.Node) -> None:
     total = norm.inputs[0]
+    if (writer := producer(total)) is not None and kind_of(writer) is Kind.EMBEDDING:
+        raise NothingToFuse("another norm of the same sum has taken the lookups")
     weights = norm_weights(graph, norm)
     lookups = _lookups(graph, total)
     if len(lookups) > MAX_TABLES:

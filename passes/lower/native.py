@@ -1,6 +1,6 @@
 """Fused ops  ->  standard ops only, spelled as TensorRT's own fusions expect. This is the native target.
 
-Any op can be lowered by inlining its ONNX body. Attention and the norms have spellings that TensorRT runs faster.
+Any op can be lowered by inlining its ONNX body. Those with a kernel have spellings that TensorRT runs faster.
 """
 
 import functools
@@ -12,10 +12,12 @@ from trtfuse.plugins.ops.attention import FusedAttention
 from trtfuse.plugins.ops.base import DOMAIN, FusedOp, Role
 from trtfuse.plugins.ops.catalog import fused_op
 from trtfuse.plugins.ops.norm_base import NormOp
+from trtfuse.plugins.ops.rotary import Rotary
 
 from ..ir.graph import Graph
 from .native_attention import lower_attention
 from .native_packed_attention import lower_packed_attention, suits_packed_attention
+from .native_rotary import lower_rotary
 
 
 def lower(graph: Graph, packed_attention: bool = False) -> None:
@@ -31,6 +33,8 @@ def _lower(graph: Graph, node: gs.Node, packed_attention: bool) -> None:
         results = [lower_packed_attention(graph, node)]
     elif isinstance(op, FusedAttention):
         results = [lower_attention(graph, node, op)]
+    elif isinstance(op, Rotary):
+        results = [lower_rotary(graph, node, op)]
     elif isinstance(op, NormOp):
         results = _norm(graph, node, op)
     else:

@@ -1,9 +1,9 @@
 """FusedAttention  ->  ONNX Attention where TensorRT has a fused kernel for it, and plain ops where it has none.
 
-Found with TensorRT-RTX 1.7: Attention builds only in half precision, with two heads or more, and with head sizes that
-are multiples of 8, from 16 up. It rejects `is_causal` beside a mask, and crashes when Q and K are one tensor. ONNX
-Runtime wants the mask's last two axes in full, so the mask passes through an Expand, which `build` takes out again for
-TensorRT.
+Found with TensorRT-RTX 1.7: Attention builds only in half precision, with two heads or more, without a soft cap, and
+with head sizes that are multiples of 8, from 16 to 256. It rejects `is_causal` beside a mask, and crashes when Q and K
+are one tensor. ONNX Runtime wants the mask's last two axes in full, so the mask passes through an Expand, which `build`
+takes out again for TensorRT.
 """
 
 import functools
@@ -12,50 +12,117 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from trtfuse.plugins.ops.attention import LOWEST_BIAS, FusedAttention
+from trtfuse.plugins.ops.attention import LOWEST_BIAS, MAX_HEAD_SIZE, FusedAttention, columns_of, heads_of, softcap_of
+from trtfuse.plugins.ops.base import Attributes
 
 from ..analysis.row_indices import Rows
 from ..ir.graph import Graph
+from .native_window import Blocks, suits_blocks
 
 _LOWEST_FP16 = -3e4  # leaves room for a score to be added
 
 
 def lower_attention(graph: Graph, node: gs.Node, op: FusedAttention) -> gs.Tensor:
     add, attrs, given = graph.add, node.attrs, op.bind(node.inputs)
-    heads, head_size, dtype = attrs["heads"], attrs["head_size"], graph.dtype(given["q"])
+    head_size, width, dtype = attrs["head_size"], attrs["heads"] * attrs["head_size"], graph.dtype(given["q"])
     rows = packed_rows(graph, given) if op.padding == "Packed" else None
-    padded = {x: rows.pad(given[x]) if rows else given[x] for x in "qkv"}
     real = rows.real if rows else add("Cast", given["mask"], to=TensorProto.BOOL) if op.padding else None
+    lengths = [[shape[1] for shape in graph.shapes(given[x])] for x in "qk"]
+    is_square = bool(rows) or lengths[0] == lengths[1]
+    longest = (graph.signature.longest or 0) if rows else max(lengths[0])
+    if is_square and not op.bias and suits_blocks(attrs["before"], attrs["after"], longest):
+        return _in_blocks(graph, attrs, given, rows, real)
 
     def by_head(x: str) -> gs.Tensor:
-        tensor = own_columns(graph, padded[x], attrs[f"{x}_offset"], heads * head_size, given[x])
-        return add("Transpose", add("Reshape", tensor, [0, 0, heads, head_size]), perm=[0, 2, 1, 3])
+        if rows and given["q"] is given["v"]:  # one Gather pads all three
+            tensor = own_columns(graph, rows.pad(given[x]), columns_of(x, attrs), given[x])
+        else:
+            tensor = own_columns(graph, given[x], columns_of(x, attrs), given[x])
+            tensor = rows.pad(tensor) if rows else tensor
+        return add("Transpose", add("Reshape", tensor, [0, 0, heads_of(x, attrs), head_size]), perm=[0, 2, 1, 3])
 
     q, k, v = map(by_head, "qkv")
     # Taking both lengths from the mask, where they are equal, lets all layers share one mask.
-    keys = add("Shape", padded["k"] if real is None else real, start=1, end=2)
-    is_square = rows or [s[1] for s in graph.shapes(given["q"])] == [s[1] for s in graph.shapes(given["k"])]
-    queries = keys if is_square else add("Shape", padded["q"], start=1, end=2)
-    lowest = _LOWEST_FP16 if dtype == np.float16 else LOWEST_BIAS
-    has_kernel = dtype != np.float32 and q is not k and heads > 1 and attrs["scale"] > 0
+    keys = add("Shape", given["k"] if real is None else real, start=1, end=2)
+    queries = keys if is_square else add("Shape", given["q"], start=1, end=2)
+    has_kernel = _has_kernel(attrs, dtype, q, k)
+    is_causal = is_square and not op.bias and attrs["before"] < 0 and attrs["after"] == 0
 
-    if has_kernel and is_square and not op.bias and attrs["before"] < 0 and attrs["after"] == 0:
-        # Packed rows are padded on the right, where no real query looks.
+    # Packed rows are padded on the right, where no real query looks. Other padding takes one more column a head.
+    if has_kernel and is_causal and (rows or real is None or head_size < MAX_HEAD_SIZE):
         context = _causal_attention(graph, (q, k, v), None if rows else real, head_size, attrs["scale"], dtype)
-    elif has_kernel:
-        mask = _mask(graph, node, given, real, queries, keys, dtype, lowest)
-        masks = [] if mask is None else [add("Expand", mask, add("Concat", [1, 1], queries, keys, axis=0))]
-        spare = spare_columns(head_size)
-        context = add("Attention", *(_widened(graph, x, spare) for x in (q, k, v)), *masks, scale=attrs["scale"])
-        context = add("Slice", context, [0], [head_size], [-1]) if spare else context
     else:
-        product = add("MatMul", q, add("Transpose", k, perm=[0, 1, 3, 2]))
-        scores = add("Mul", product, graph.constant(attrs["scale"], dtype))
-        if (mask := _mask(graph, node, given, real, queries, keys, dtype, lowest)) is not None:
-            scores = add("Add", scores, mask) if op.bias else add("Where", mask, scores, graph.constant(lowest, dtype))
-        context = add("MatMul", add("Softmax", scores, axis=-1), v)
+        mask = _mask(graph, node, given, real, queries, keys, dtype)
+        if has_kernel and mask is not None:
+            mask = add("Expand", mask, add("Concat", [1, 1], queries, keys, axis=0))
+        context = _attend(graph, attrs, (q, k, v), mask, dtype, is_bias=bool(op.bias))
     context = add("Transpose", context, perm=[0, 2, 1, 3])
-    return rows.pack(context, (heads * head_size,)) if rows else add("Reshape", context, [0, 0, heads * head_size])
+    return rows.pack(context, (width,)) if rows else add("Reshape", context, [0, 0, width])
+
+
+def _in_blocks(
+    graph: Graph, attrs: Attributes, given: dict[str, gs.Tensor], rows: Rows | None, real: gs.Tensor | None
+) -> gs.Tensor:
+    add, width = graph.add, attrs["heads"] * attrs["head_size"]
+    if real is None:
+        real = add("Expand", np.ones((), bool), add("Shape", given["k"], end=2))
+    blocks = Blocks(graph, add("Shape", real, start=1, end=2), attrs["before"], attrs["after"])
+
+    def by_head(x: str) -> gs.Tensor:
+        positions, count = (blocks.queries, blocks.query_count) if x == "q" else (blocks.keys, blocks.key_count)
+        tensor = own_columns(graph, given[x], columns_of(x, attrs), given[x])
+        if rows:
+            tensor = add("Gather", tensor, add("Gather", rows.source, positions, axis=1), axis=0)
+        else:
+            tensor = add("Gather", tensor, positions, axis=1)
+        shape = add("Concat", [-1], count, [heads_of(x, attrs), attrs["head_size"]], axis=0)
+        return add("Transpose", add("Reshape", tensor, shape), perm=[0, 2, 1, 3])
+
+    q, k, v = map(by_head, "qkv")
+    context = _attend(graph, attrs, (q, k, v), _never_blind(graph, blocks.visible(real)), graph.dtype(given["q"]))
+    context = blocks.join(add("Transpose", context, perm=[0, 2, 1, 3]), add("Shape", real, end=1), width)
+    return rows.pack(context, (width,)) if rows else context
+
+
+def _has_kernel(attrs: Attributes, dtype: np.dtype, q: gs.Tensor, k: gs.Tensor) -> bool:
+    return dtype != np.float32 and q is not k and attrs["heads"] > 1 and attrs["scale"] > 0 and not softcap_of(attrs)
+
+
+def _lowest(dtype: np.dtype) -> float:
+    return _LOWEST_FP16 if dtype == np.float16 else LOWEST_BIAS
+
+
+def _attend(
+    graph: Graph,
+    attrs: Attributes,
+    qkv: tuple[gs.Tensor, ...],
+    mask: gs.Tensor | None,
+    dtype: np.dtype,
+    is_bias: bool = False,
+) -> gs.Tensor:
+    """The context, by head as Q, K and V are. `mask` is boolean unless it `is_bias`."""
+    add, (q, k, v), head_size = graph.add, qkv, attrs["head_size"]
+    if _has_kernel(attrs, dtype, q, k):
+        spare, masks = spare_columns(head_size), [] if mask is None else [mask]
+        context = add("Attention", *(_widened(graph, x, spare) for x in qkv), *masks, scale=attrs["scale"])
+        return add("Slice", context, [0], [head_size], [-1]) if spare else context
+
+    def product(by_query_head: gs.Tensor, by_key_head: gs.Tensor) -> gs.Tensor:
+        """The queries of a group's heads are stacked into one matrix, so that K and V are not copied."""
+        if heads_of("k", attrs) == attrs["heads"]:
+            return add("MatMul", by_query_head, by_key_head)
+        stacked = add("MatMul", add("Reshape", by_query_head, [0, heads_of("k", attrs), -1, 0]), by_key_head)
+        return add("Reshape", stacked, [0, attrs["heads"], -1, 0])
+
+    scores, softcap = product(q, add("Transpose", k, perm=[0, 1, 3, 2])), softcap_of(attrs)
+    scores = add("Mul", scores, graph.constant(attrs["scale"] / (softcap or 1), dtype))
+    if softcap:
+        scores = add("Mul", add("Tanh", scores), graph.constant(softcap, dtype))
+    if mask is not None:
+        scores = (
+            add("Add", scores, mask) if is_bias else add("Where", mask, scores, graph.constant(_lowest(dtype), dtype))
+        )
+    return product(add("Softmax", scores, axis=-1), v)
 
 
 def packed_rows(graph: Graph, given: dict[str, gs.Tensor]) -> Rows:
@@ -64,11 +131,11 @@ def packed_rows(graph: Graph, given: dict[str, gs.Tensor]) -> Rows:
     return Rows(graph, given["cu_seqlens"], given["max_seqlen"], next(inputs, given["q"]))
 
 
-def own_columns(graph: Graph, tensor: gs.Tensor, start: int, width: int, like: gs.Tensor) -> gs.Tensor:
+def own_columns(graph: Graph, tensor: gs.Tensor, columns: slice, like: gs.Tensor) -> gs.Tensor:
     """Slice Q, K or V out of a projection that has the width of `like`, and may hold all three."""
-    if graph.probes[0].shape(like)[-1] == width:
+    if graph.probes[0].shape(like)[-1] == columns.stop - columns.start:
         return tensor
-    return graph.add("Slice", tensor, [start], [start + width], [-1])
+    return graph.add("Slice", tensor, [columns.start], [columns.stop], [-1])
 
 
 def spare_columns(head_size: int) -> int:
@@ -111,10 +178,9 @@ def _mask(
     queries: gs.Tensor,
     keys: gs.Tensor,
     dtype: np.dtype,
-    lowest: float,
 ) -> gs.Tensor | None:
     """The mask for ONNX's Attention: boolean, or a bias of type `dtype` if the op has a bias. None if not needed."""
-    add = graph.add
+    add, lowest = graph.add, _lowest(dtype)
     query, key = (add("Range", 0, add("Squeeze", length, [0]), 1) for length in (queries, keys))
     ahead = add("Sub", key, add("Unsqueeze", query, [1]))
     conditions = [] if real is None else [add("Unsqueeze", real, [1, 2])]
@@ -131,9 +197,13 @@ def _mask(
     elif "bias" in given:
         bias = add("Max", given["bias"], np.float32(lowest))
         bias = bias if dtype == np.float32 else graph.cast(bias, dtype)
-    elif visible is None:
-        return None
-    else:  # A query that sees no key would give NaN. Its result is unspecified, so it may as well see them all.
-        sees = add("Greater", add("ReduceMax", add("Cast", visible, to=TensorProto.INT32), [-1]), np.int32(0))
-        return add("Or", visible, add("Not", sees))
+    else:
+        return None if visible is None else _never_blind(graph, visible)
     return bias if visible is None else add("Where", visible, bias, graph.constant(lowest, dtype))
+
+
+def _never_blind(graph: Graph, visible: gs.Tensor) -> gs.Tensor:
+    """A query that sees no key would give NaN. Its result is unspecified, so it may as well see them all."""
+    add = graph.add
+    sees = add("Greater", add("ReduceMax", add("Cast", visible, to=TensorProto.INT32), [-1]), np.int32(0))
+    return add("Or", visible, add("Not", sees))

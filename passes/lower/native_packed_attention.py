@@ -10,7 +10,7 @@ No runtime but TensorRT knows the op, so it is only for a build that goes on to 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtfuse.plugins.ops.attention import FusedAttention
+from trtfuse.plugins.ops.attention import FusedAttention, columns_of, heads_of, softcap_of
 from trtfuse.plugins.ops.catalog import fused_op
 
 from ..ir.graph import Graph
@@ -20,10 +20,12 @@ _PACKED = FusedAttention("Packed")
 
 
 def suits_packed_attention(graph: Graph, node: gs.Node) -> bool:
-    """Whether TRT_Attention can compute the node. With packed rows it takes no window and no bias."""
-    if graph.packing is None or fused_op(node.domain, node.op) != _PACKED:
+    """Whether TRT_Attention can compute the node. With packed rows it takes no window, no bias and no soft cap."""
+    op = fused_op(node.domain, node.op)
+    if graph.packing is None or not isinstance(op, FusedAttention) or (op.padding, op.bias) != ("Packed", ""):
         return False
-    return node.attrs["before"] < 0 and node.attrs["after"] <= 0 and graph.dtype(node.inputs[0]) != np.float32
+    is_plain = node.attrs["before"] < 0 and node.attrs["after"] <= 0 and not softcap_of(node.attrs)
+    return is_plain and graph.dtype(node.inputs[0]) != np.float32
 
 
 def lower_packed_attention(graph: Graph, node: gs.Node) -> gs.Tensor:
@@ -32,8 +34,8 @@ def lower_packed_attention(graph: Graph, node: gs.Node) -> gs.Tensor:
     spare, rows = spare_columns(head_size), packed_rows(graph, given)
 
     def by_head(x: str) -> gs.Tensor:
-        tensor = own_columns(graph, given[x], attrs[f"{x}_offset"], heads * head_size, given[x])
-        tensor = add("Reshape", tensor, [0, heads, head_size])
+        tensor = own_columns(graph, given[x], columns_of(x, attrs), given[x])
+        tensor = add("Reshape", tensor, [0, heads_of(x, attrs), head_size])
         return add("Pad", tensor, [0] * 5 + [spare]) if spare else tensor
 
     q, k, v = map(by_head, "qkv")

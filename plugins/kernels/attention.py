@@ -22,6 +22,7 @@ def attention(
     queries: tl.tensor, keys: tl.tensor, bias_batch: tl.tensor, bias_heads: tl.tensor, bias_queries: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, SCALE: tl.constexpr, BEFORE: tl.constexpr, AFTER: tl.constexpr,
+    KV_HEADS: tl.constexpr, SOFTCAP: tl.constexpr,
     Q_OFFSET: tl.constexpr, K_OFFSET: tl.constexpr, V_OFFSET: tl.constexpr,
     Q_WIDTH: tl.constexpr, K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
     REACH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
@@ -48,8 +49,9 @@ def attention(
     query = start + tl.arange(0, BLOCK_M)
     q += query_row * Q_WIDTH + (Q_OFFSET + head * HEAD_SIZE)
     q_tile = _load_rows(q, tl.arange(0, BLOCK_M), query < queries, Q_WIDTH, HEAD_SIZE, BLOCK_D)
-    k += key_row * K_WIDTH + (K_OFFSET + head * HEAD_SIZE)
-    v += key_row * V_WIDTH + (V_OFFSET + head * HEAD_SIZE)
+    kv_head = head // (HEADS // KV_HEADS)
+    k += key_row * K_WIDTH + (K_OFFSET + kv_head * HEAD_SIZE)
+    v += key_row * V_WIDTH + (V_OFFSET + kv_head * HEAD_SIZE)
     if relative is not None:
         relative += head * (2 * REACH + 1) + REACH
     if bias is not None:
@@ -72,15 +74,16 @@ def attention(
     inner = tl.maximum(tl.maximum(inner_high - low, 0) // BLOCK_N - left, 0)
     edges = (tl.maximum(high - low, 0) + (BLOCK_N - 1)) // BLOCK_N - inner
 
+    FACTOR: tl.constexpr = SOFTCAP if SOFTCAP > 0 else SCALE  # what turns the result of `_product` into scores
     top = tl.full((BLOCK_M,), float("-inf"), tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
     context = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     for tile in range(left, left + inner):
         key = low + tile * BLOCK_N + tl.arange(0, BLOCK_N)
-        scores = _dot(q_tile, tl.trans(_load_rows(k, key, None, K_WIDTH, HEAD_SIZE, BLOCK_D)), None)
-        scores = _biased(scores, query, key, None, relative, bias, SCALE, REACH)
+        scores = _product(q_tile, _load_rows(k, key, None, K_WIDTH, HEAD_SIZE, BLOCK_D), SCALE, SOFTCAP)
+        scores = _biased(scores, query, key, None, relative, bias, FACTOR, REACH)
         v_tile = _load_rows(v, key, None, V_WIDTH, HEAD_SIZE, BLOCK_D)
-        top, total, context = _accumulate(top, total, context, scores, v_tile, relative, bias, SCALE, bias is not None)
+        top, total, context = _accumulate(top, total, context, scores, v_tile, relative, bias, FACTOR, bias is not None)
     for edge in tl.range(0, edges, num_stages=1):
         key = low + tl.where(edge < left, edge, edge + inner) * BLOCK_N + tl.arange(0, BLOCK_N)
         present, wanted = key < high, True
@@ -90,9 +93,10 @@ def attention(
         if wanted:
             k_tile = _load_rows(k, key, present, K_WIDTH, HEAD_SIZE, BLOCK_D)
             v_tile = _load_rows(v, key, present, V_WIDTH, HEAD_SIZE, BLOCK_D)
-            scores = _biased(_dot(q_tile, tl.trans(k_tile), None), query, key, present, relative, bias, SCALE, REACH)
+            scores = _product(q_tile, k_tile, SCALE, SOFTCAP)
+            scores = _biased(scores, query, key, present, relative, bias, FACTOR, REACH)
             scores = tl.where(_visible(query, key, present, BEFORE, AFTER), scores, float("-inf"))
-            top, total, context = _accumulate(top, total, context, scores, v_tile, relative, bias, SCALE, True)
+            top, total, context = _accumulate(top, total, context, scores, v_tile, relative, bias, FACTOR, True)
 
     context *= (1 / tl.where(total == 0, 1.0, total))[:, None]
     _store_rows(out + query_row * (HEADS * HEAD_SIZE), context, queries - start, HEADS, HEAD_SIZE)
@@ -122,6 +126,15 @@ def _visible(
     if AFTER >= 0:
         visible = visible & (key[None, :] <= query[:, None] + AFTER)
     return visible
+
+
+@triton.jit
+def _product(q_tile: tl.tensor, k_tile: tl.tensor, SCALE: tl.constexpr, SOFTCAP: tl.constexpr) -> tl.tensor:
+    """Q times K, or under a soft cap `tanh(product * SCALE / SOFTCAP)`."""
+    product = _dot(q_tile, tl.trans(k_tile), None)
+    if SOFTCAP > 0:
+        product = 1 - 2 / (tl.exp2(product * (2 * _LOG2_E * SCALE / SOFTCAP)) + 1)
+    return product
 
 
 @triton.jit

@@ -9,6 +9,9 @@
 
 A query sees `before` keys to its left and `after` to its right, or all where that is -1; `after=0` is causal.
 A query that sees no key gives zeros, and so does a packed row past `cu_seqlens[-1]`.
+
+The `Grouped` variants have two more attributes. K and V hold `kv_heads` heads, each of which serves a run of query
+heads. A `softcap` above 0 turns each scaled score `s` into `softcap * tanh(s / softcap)`, before any bias is added.
 """
 
 from collections.abc import Sequence
@@ -18,7 +21,7 @@ from typing import ClassVar, Literal
 from .base import Attributes, Kind, Launch, Operand, PluginOp, Role, power_of_two, tiles
 from .tiles import Tile, attention_tile
 
-MAX_HEAD_SIZE = 128
+MAX_HEAD_SIZE = 256
 LOWEST_BIAS = -1e30  # hides a key as the lowest float does, and can still be scaled without overflow
 
 MaskMode = Literal["", "Masked", "Packed"]
@@ -77,17 +80,53 @@ _UNPAD = """
 _SPLIT_HEADS = """
     {x}_offset = Constant<value_int: int = @{x}_offset>()
     {x}_start = Unsqueeze({x}_offset, first)
-    {x}_end = Add({x}_start, width)
+    {x}_end = Add({x}_start, {kv}width)
     {x}_own = Slice({padded}, {x}_start, {x}_end, last)
     {x}32 = Cast<to = 1>({x}_own)
-    {x}_split = Reshape({x}32, split_shape)
+    {x}_split = Reshape({x}32, {kv}split_shape)
     {x}_heads = Transpose<perm = {perm}>({x}_split)
 """
 
-_SCORES_AND_BAND = """
+_SCORES = """
     scale = Constant<value_float: float = @scale>()
     product = MatMul(q_heads, k_heads)
     scaled = Mul(product, scale)
+"""
+
+_KV_CONSTANTS = """
+    kv_heads = Constant<value_int: int = @kv_heads>()
+    kv_heads_1d = Unsqueeze(kv_heads, first)
+    kv_width = Mul(kv_heads_1d, head_size_1d)
+    kv_split_shape = Concat<axis = 0>(first, first, kv_heads_1d, head_size_1d)
+"""
+
+# The queries of a group's heads are stacked into one matrix, so that K and V are not copied.
+_GROUPED_SCORES = """
+    group_shape = Concat<axis = 0>(first, kv_heads_1d, last, first)
+    query_count = Shape<start = 2, end = 3>(q_heads)
+    head_shape = Concat<axis = 0>(first, heads_1d, query_count, first)
+    q_groups = Reshape(q_heads, group_shape)
+    product_groups = MatMul(q_groups, k_heads)
+    product = Reshape(product_groups, head_shape)
+    scale = Constant<value_float: float = @scale>()
+    uncapped = Mul(product, scale)
+    softcap = Constant<value_float: float = @softcap>()
+    is_capped = Greater(softcap, zero32)
+    one32 = Constant<value_float = 1.0>()
+    cap = Where(is_capped, softcap, one32)
+    share = Div(uncapped, cap)
+    bent = Tanh(share)
+    capped = Mul(bent, cap)
+    scaled = Where(is_capped, capped, uncapped)
+"""
+
+_GROUPED_CONTEXT = """
+    weight_groups = Reshape(weights, group_shape)
+    context_groups = MatMul(weight_groups, v_heads)
+    context_heads = Reshape(context_groups, head_shape)
+"""
+
+_BAND = """
     score_shape = Shape(scaled)
     two = Add(one, one)
     three = Add(two, one)
@@ -143,7 +182,9 @@ _SOFTMAX = """
     safe = Where(blind, zero32, scores)
     softmax = Softmax<axis = -1>(safe)
     weights = Where(blind, zero32, softmax)
-    context_heads = MatMul(weights, v_heads)
+"""
+
+_JOIN_HEADS = """
     context_split = Transpose<perm = [0, 2, 1, 3]>(context_heads)
     context = Reshape(context_split, merged_shape)
 """
@@ -192,11 +233,16 @@ class FusedAttention(PluginOp):
 
     def body(self) -> str:
         packed = self.padding == "Packed"
-        parts = [_CONSTANTS, {"": "", "Masked": "real = Cast<to = 9>(mask)", "Packed": _PAD}[self.padding]]
+        grouped = isinstance(self, GroupedAttention)
+        parts = [_CONSTANTS, _KV_CONSTANTS if grouped else ""]
+        parts.append({"": "", "Masked": "real = Cast<to = 9>(mask)", "Packed": _PAD}[self.padding])
         for x, perm in (("q", [0, 2, 1, 3]), ("k", [0, 2, 3, 1]), ("v", [0, 2, 1, 3])):
-            parts.append(_SPLIT_HEADS.format(x=x, padded=f"{x}_padded" if packed else x, perm=perm))
-        parts += [_SCORES_AND_BAND, _BIAS[self.bias], _KEY_MASK if self.padding else "visible = Identity(band)"]
-        parts += [_SOFTMAX, _UNPAD if packed else "out32 = Identity(context)", "out = CastLike(out32, q)"]
+            kv = "kv_" if grouped and x != "q" else ""
+            parts.append(_SPLIT_HEADS.format(x=x, kv=kv, padded=f"{x}_padded" if packed else x, perm=perm))
+        parts += [_GROUPED_SCORES if grouped else _SCORES, _BAND, _BIAS[self.bias]]
+        parts += [_KEY_MASK if self.padding else "visible = Identity(band)", _SOFTMAX]
+        parts += [_GROUPED_CONTEXT if grouped else "context_heads = MatMul(weights, v_heads)", _JOIN_HEADS]
+        parts += [_UNPAD if packed else "out32 = Identity(context)", "out = CastLike(out32, q)"]
         return "\n".join(parts)
 
     def results(self, inputs: Sequence[Operand], attrs: Attributes) -> list[Operand]:
@@ -216,7 +262,8 @@ class FusedAttention(PluginOp):
             scalars = {"queries": queries, "keys": shape["k"][1]}
         if self.bias == "Bias":
             scalars |= dict(zip(("bias_batch", "bias_heads", "bias_queries"), shape["bias"]))
-        constants = {name.upper(): attrs[name] for name in self.attributes}
+        constants = {name.upper(): attrs[name] for name in FusedAttention.attributes}
+        constants |= {"KV_HEADS": heads_of("k", attrs), "SOFTCAP": softcap_of(attrs)}
         constants |= {f"{x.upper()}_WIDTH": shape[x][-1] for x in "qkv"}
         constants["REACH"] = shape["relative"][1] // 2 if self.bias == "Relative" else 0
         constants |= {"BLOCK_M": tile.queries, "BLOCK_N": tile.keys, "BLOCK_D": block_d}
@@ -224,12 +271,39 @@ class FusedAttention(PluginOp):
         return Launch("attention.attention", grid, scalars, constants, tile.warps, tile.stages, tile.registers)
 
 
-VARIANTS = [
-    FusedAttention(),
-    FusedAttention("Masked"),
-    FusedAttention("Packed"),
-    FusedAttention("", "Relative"),
-    FusedAttention("Masked", "Relative"),
-    FusedAttention("Packed", "Relative"),
-    FusedAttention("", "Bias"),
+@dataclass(frozen=True)
+class GroupedAttention(FusedAttention):
+    """It has op types of its own, because a stored node or engine holds exactly the attributes of its plugin."""
+
+    attributes: ClassVar[dict[str, type]] = FusedAttention.attributes | {"kv_heads": int, "softcap": float}
+
+    @property
+    def op_type(self) -> str:
+        return f"{self.family}Grouped{self.padding}{self.bias}"
+
+
+def heads_of(operand: str, attrs: Attributes) -> int:
+    """The number of heads in "q", "k" or "v"."""
+    return attrs["heads"] if operand == "q" else attrs.get("kv_heads", attrs["heads"])
+
+
+def columns_of(operand: str, attrs: Attributes) -> slice:
+    """Where "q", "k" or "v" lies in the last axis of its input."""
+    start = attrs[f"{operand}_offset"]
+    return slice(start, start + heads_of(operand, attrs) * attrs["head_size"])
+
+
+def softcap_of(attrs: Attributes) -> float:
+    return attrs.get("softcap", 0.0)
+
+
+_FORMS: list[tuple[MaskMode, Bias]] = [
+    ("", ""),
+    ("Masked", ""),
+    ("Packed", ""),
+    ("", "Relative"),
+    ("Masked", "Relative"),
+    ("Packed", "Relative"),
+    ("", "Bias"),
 ]
+VARIANTS = [kind(padding, bias) for kind in (FusedAttention, GroupedAttention) for padding, bias in _FORMS]

@@ -12,10 +12,11 @@ from onnx import helper
 from trtfuse.onnx_model.cpu_runner import GraphRunner
 from trtfuse.onnx_model.half_emulation import widened
 from trtfuse.onnx_model.light_model import LightModel
-from trtfuse.plugins.ops.attention import FusedAttention
+from trtfuse.plugins.ops.attention import FusedAttention, GroupedAttention
 from trtfuse.plugins.ops.base import DOMAIN, OPSET, Operand, PluginOp
 from trtfuse.plugins.ops.embed_norm import EmbedNorm
 from trtfuse.plugins.ops.norm_base import NormOp
+from trtfuse.plugins.ops.rotary import Rotary
 
 _FP32_TOLERANCE = 1e-5  # of the largest value
 
@@ -44,7 +45,10 @@ def attention_case(
     """Q, K and V are one merged tensor. `spare` is rows past the last sequence, and `mask` may move the padding."""
     rng, width, batch, longest = np.random.default_rng(0), heads * head_size, len(lengths), max(1, *lengths)
     rows = (sum(lengths) + spare,) if op.padding == "Packed" else (batch, longest)
-    merged = rng.standard_normal((*rows, 3 * width), np.float32).astype(dtype)
+    if isinstance(op, GroupedAttention):
+        attrs = {"kv_heads": max(1, heads // 2), "softcap": 0.0} | attrs
+    kv_width = attrs.get("kv_heads", heads) * head_size
+    merged = rng.standard_normal((*rows, width + 2 * kv_width), np.float32).astype(dtype)
     real = mask(np.arange(longest) < np.array(lengths)[:, None])
     given = {
         **dict.fromkeys("qkv", merged),
@@ -61,8 +65,27 @@ def attention_case(
     return Case(
         op,
         [given[name] for name in op.inputs],
-        usual | {"q_offset": 0, "k_offset": width, "v_offset": 2 * width} | attrs,
+        usual | {"q_offset": 0, "k_offset": width, "v_offset": width + kv_width} | attrs,
     )
+
+
+def rotary_case(
+    op: Rotary,
+    rows: int,
+    dtype: str = "float16",
+    heads: int = 4,
+    kv_heads: int = 2,
+    head_size: int = 64,
+    rotary_size: int | None = None,
+) -> Case:
+    """Q and K are in one tensor with V. Each column has an angle of its own, so that a mix-up of halves shows."""
+    rng = np.random.default_rng(0)
+    merged = (rng.standard_normal((rows, (heads + 2 * kv_heads) * head_size), np.float32) + 0.5).astype(dtype)
+    angles = rng.uniform(0, 7, (rows, rotary_size or head_size)).astype(np.float32)
+    weights = [rng.standard_normal((heads + kv_heads, head_size), np.float32).astype(dtype) for _ in op.weights]
+    attrs = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "epsilon": 1e-2}
+    offsets = {"q_offset": 0, "k_offset": heads * head_size}
+    return Case(op, [merged, merged, np.cos(angles), np.sin(angles), *weights], attrs | offsets)
 
 
 def norm_case(
@@ -118,6 +141,7 @@ def _rounded(model: onnx.ModelProto, half: int) -> onnx.ModelProto:
     for node in model.graph.node:
         nodes.append(node)
         is_sum = node.op_type == "Sum" or (node.op_type == "Add" and node.output[0].startswith("wide"))
+        is_sum = is_sum or node.output[0].startswith("whole")  # a rotated head
         if is_sum or node.op_type in ("MatMul", "Softmax", "LayerNormalization", "RMSNormalization"):
             name, node.output[0] = node.output[0], f"{node.output[0]}.exact"
             nodes.append(helper.make_node("Cast", [f"{name}.exact"], [f"{name}.rounded"], to=half))

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.kernel_cases import attention_case, faults, norm_case
+from tests.support.kernel_cases import attention_case, faults, norm_case, rotary_case
 from trtfuse.plugins.launch.interpreter import interpret
-from trtfuse.plugins.ops import attention, skip_norm
-from trtfuse.plugins.ops.attention import FusedAttention
+from trtfuse.plugins.ops import attention, rotary, skip_norm
+from trtfuse.plugins.ops.attention import FusedAttention, GroupedAttention
 from trtfuse.plugins.ops.embed_norm import EmbedNorm
 from trtfuse.plugins.ops.skip_norm import SkipNorm
 
@@ -34,7 +34,7 @@ def test_lengths_around_the_tile_edges(op, length):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("head_size", [26, 32, 64, 128])
+@pytest.mark.parametrize("head_size", [26, 32, 64, 128, 256])
 def test_head_sizes(head_size, dtype):
     checked(attention_case(PACKED, [65, 7], dtype, head_size=head_size))
 
@@ -93,6 +93,31 @@ def test_a_bias_is_broadcast(shape):
 @pytest.mark.parametrize("scale", [1.0, -0.1])
 def test_other_scales(scale):
     checked(attention_case(MASKED, [70, 9], scale=scale))
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2, 3, 6])
+def test_grouped_heads_equal_copies_of_k_and_v(kv_heads):
+    case = attention_case(GroupedAttention("Packed"), [40, 3], "float32", 6, 16, kv_heads=kv_heads, after=0)
+    q, k, v = np.split(case.arrays[0], [96, 96 + 16 * kv_heads], axis=1)
+    copies = [x.reshape(43, kv_heads, 16).repeat(6 // kv_heads, 1).reshape(43, 96) for x in (k, v)]
+    plain = attention_case(PACKED, [40, 3], "float32", 6, 16, after=0)
+    plain = replace(plain, arrays=[np.concatenate([q, *copies], 1)] * 3 + plain.arrays[3:])
+    np.testing.assert_allclose(checked(case), checked(plain), atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("bias", "scale", "softcap"), [("", 0.5, 2.0), ("Relative", 0.125, 50.0), ("", -9.0, 0.5)])
+def test_a_soft_cap(bias, scale, softcap, dtype):
+    checked(attention_case(GroupedAttention("Masked", bias), [130, 9], dtype, scale=scale, softcap=softcap))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("op", rotary.VARIANTS, ids=lambda op: op.op_type)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "rotary_size"), [(4, 2, 64, 64), (3, 1, 80, 20), (2, 3, 256, 256), (1, 1, 7, 2)]
+)
+def test_rotary(op, dtype, heads, kv_heads, head_size, rotary_size):
+    checked(rotary_case(op, 35, dtype, heads, kv_heads, head_size, rotary_size))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

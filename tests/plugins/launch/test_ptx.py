@@ -11,15 +11,16 @@ import pytest
 pytest.importorskip("triton")
 
 import trtfuse
-from tests.support.kernel_cases import attention_case, norm_case
+from tests.support.kernel_cases import attention_case, norm_case, rotary_case
 from tests.support.ptxas import resources
 from trtfuse.plugins.launch.ptx import compile_kernel
-from trtfuse.plugins.ops import attention, skip_norm, tiles
-from trtfuse.plugins.ops.attention import FusedAttention
+from trtfuse.plugins.ops import attention, rotary, skip_norm, tiles
+from trtfuse.plugins.ops.attention import FusedAttention, GroupedAttention
 from trtfuse.plugins.ops.embed_norm import EmbedNorm
 
 ARCHS = [80, 89, 90, 100, 120]
 PACKED = FusedAttention("Packed")
+UNGROUPED = [op for op in attention.VARIANTS if not isinstance(op, GroupedAttention)]
 
 
 def compiled(case, arch):
@@ -40,7 +41,7 @@ def uses_tensor_cores(kernel):
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("op", attention.VARIANTS, ids=lambda op: op.op_type)
+@pytest.mark.parametrize("op", UNGROUPED, ids=lambda op: op.op_type)
 @pytest.mark.parametrize(("head_size", "dtype"), [(32, "bfloat16"), (64, "float16")])
 def test_half_attention_uses_tensor_cores_and_spills_nothing(op, head_size, dtype, arch):
     kernel = compiled(attention_case(op, [1], dtype, 12, head_size), arch)
@@ -52,6 +53,21 @@ def test_half_attention_uses_tensor_cores_and_spills_nothing(op, head_size, dtyp
 @pytest.mark.parametrize(("head_size", "dtype"), [(26, "float16"), (128, "float16"), (64, "float32")])
 def test_other_attention_fits(head_size, dtype, arch):
     assert uses_tensor_cores(compiled(attention_case(PACKED, [1], dtype, 12, head_size, before=64, after=64), arch))
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(("head_size", "softcap"), [(128, 0.0), (256, 50.0)])
+def test_grouped_attention_fits(head_size, softcap, arch):
+    case = attention_case(GroupedAttention("Packed"), [1], "bfloat16", 16, head_size, after=0, softcap=softcap)
+    assert uses_tensor_cores(compiled(case, arch))
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(("op", "rotary_size"), list(zip(rotary.VARIANTS, (128, 128, 64))))
+def test_rotary_moves_16_bytes_at_a_time(op, rotary_size, arch):
+    kernel = compiled(rotary_case(op, 1, "float16", 16, 8, 128, rotary_size), arch)
+    assert set(re.findall(r"(?:ld|st)\.global\.(\w+)", kernel.ptx)) <= {"v4", "v8"}
+    assert resources(kernel).spilled_bytes == 0
 
 
 @pytest.mark.parametrize("arch", ARCHS)
@@ -74,7 +90,7 @@ def test_new_architectures_get_a_ptx_that_cuda_13_0_reads(arch, version):
 
 
 def test_the_table_of_tiles_is_whole():
-    keys = itertools.product(ARCHS, (True, False), (32, 64, 128), (True, False))
+    keys = itertools.product(ARCHS, (True, False), (32, 64, 128, 256), (True, False))
     assert set(map(tiles.Key._make, keys)) <= set(tiles.rows())
     assert all("measured" in row for row in tiles.rows().values())
     assert tiles.attention_tile(86, "float16", 16, False) == tiles.attention_tile(80, "bfloat16", 32, False)
