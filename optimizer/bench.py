@@ -37,7 +37,7 @@ def compare_speed(model: LightModel, settings: Settings, runs: int) -> dict[str,
             engines, notes = build_all(candidates, signature)
             contenders = sessions_of(engines)
         else:
-            contenders, notes = _graphs(model, settings), []
+            contenders, notes = _graphs(fused.source.model, settings), []
         found = race(contenders, traffic, runs, settings.progress)
     found["notes"] += notes
     if settings.varlen == "off" and fused.varlen_applies:

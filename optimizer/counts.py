@@ -12,17 +12,23 @@ import numpy as np
 
 from trtfuse.passes.ir.declined import Missed
 from trtfuse.passes.varlen.remove_padding import CannotPack
+from trtfuse.plugins.ops.attention import FusedAttention
 from trtfuse.plugins.ops.catalog import FAMILIES
+from trtfuse.plugins.ops.fully_connected import FullyConnected
+from trtfuse.plugins.ops.rotary import Rotary
 
+from .compiler.pipeline import fuse
 from .errors import CheckFailed, Error
 from .files import PathLike, json_bytes, require_writable, write_bytes
 from .formats.report import Report
+from .onnx_model.light_model import LightModel
 from .onnx_model.read import Model
 from .optimizing import optimize_model
 from .options import Settings, UserPass
 from .result import read_source
 from .text_files import parse_json, read_text
 
+_PROJECTIONS = FullyConnected.family
 _Count = Annotated[float, msgspec.Meta(ge=0, multiple_of=1)]  # a float, since some tools write 12 as 12.0
 
 
@@ -32,6 +38,7 @@ class Comparison:
     report: Report
     updated: bool = False
     packing_lost: str | None = None  # why padding cannot be removed, if the check asked for that
+    merged: tuple[str, ...] = ()  # the families whose count fell only because more was fused
 
     @property
     def families(self) -> list[str]:
@@ -42,7 +49,8 @@ class Comparison:
 
     @property
     def drops(self) -> list[str]:
-        return [family for family, count in self.expected.items() if self.found(family) < count]
+        fell = (family for family, count in self.expected.items() if self.found(family) < count)
+        return [family for family in fell if family not in self.merged]
 
     @property
     def rises(self) -> list[str]:
@@ -58,8 +66,9 @@ class Comparison:
         return sorted(self.report.missed, key=lambda miss: miss.family not in self.drops)
 
     def change(self, family: str) -> str:
-        verb = "fell" if family in self.drops else "rose"
-        return f"{family} {verb} from {self.expected[family]} to {self.found(family)}"
+        verb = "rose" if family in self.rises else "fell"
+        text = f"{family} {verb} from {self.expected[family]} to {self.found(family)}"
+        return f"{text}, only because more was fused" if family in self.merged else text
 
 
 def check(
@@ -86,7 +95,8 @@ def check(
         The report, with the counts that were found.
 
     Raises:
-        CheckFailed: A count fell, padding cannot be removed, or the result differs from the source.
+        CheckFailed: A count fell, padding cannot be removed, or the result differs from the source. A count that
+            fell only because more was fused is no failure.
     """
     comparison = compare_counts(model, expect, Settings.from_arguments(locals()), update=update)
     if comparison.failed:
@@ -116,7 +126,24 @@ def compare_counts(
         report, packing_lost = optimize_model(source, replace(settings, varlen="off")).result.report, str(error)
     if update and not isinstance(expect, Mapping) and expected != report.counts:
         write_bytes(expect, json_bytes(report.counts))
-    return Comparison(expected, report, update, packing_lost)
+    comparison = Comparison(expected, report, update, packing_lost)
+    if _PROJECTIONS in comparison.drops and _fell_by_merging(comparison, source, settings):
+        return replace(comparison, merged=(_PROJECTIONS,))
+    return comparison
+
+
+def _fell_by_merging(comparison: Comparison, source: LightModel, settings: Settings) -> bool:
+    """Whether the projections are all there when the fusions that the expected counts do not show yet are left out."""
+    expected, skip = comparison.expected, []
+    if Rotary.family in comparison.rises or Rotary.family not in expected:
+        skip += ["rotary", "share-kv"]
+    if FusedAttention.family in comparison.rises:
+        skip.append("merge-qkv")
+    if not skip:
+        return False
+    unmerged = fuse(source, replace(settings, varlen="off", skip=skip)).counts[_PROJECTIONS]
+    has_misses = any(miss.family == _PROJECTIONS for miss in comparison.missed)
+    return unmerged == expected[_PROJECTIONS] or (unmerged > expected[_PROJECTIONS] and not has_misses)
 
 
 def read_counts(path: PathLike, may_be_empty: bool = False) -> dict[str, int]:

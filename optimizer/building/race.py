@@ -43,7 +43,10 @@ class Traffic:
         """Lengths lie between MIN and MAX, most often near OPT, and each batch is padded to its longest."""
         feeds = [
             signature.feed(
-                signature.sizes(batch, int(own.max())), "right", seed, own if SEQ in signature.axes else None
+                signature.sizes(batch, int(own.max())),
+                signature.usual_pattern,
+                seed,
+                own if SEQ in signature.axes else None,
             )
             for seed, own in enumerate(_draw_lengths(batch, seq))
         ]
@@ -58,7 +61,7 @@ class Traffic:
             least, usual, _ = axes.get("seq", Range(1, 1, 1))
             for seed, own in enumerate(_draw_lengths(sizes.get(BATCH, 1), Range(least, usual, usual))):
                 own[0] = usual
-                feeds.append(signature.feed(sizes, "right", seed, own if SEQ in sizes else None))
+                feeds.append(signature.feed(sizes, signature.usual_pattern, seed, own if SEQ in sizes else None))
         return cls(signature, feeds)
 
     def tokens(self) -> np.ndarray:

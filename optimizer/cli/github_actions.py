@@ -13,7 +13,7 @@ def report_to_actions(comparison: Comparison, model: str, counts_file: str) -> N
     file = _escaped(counts_file).replace(":", "%3A").replace(",", "%2C")
     notes = [("error" if comparison.failed else "notice", comparison.change(family)) for family in comparison.drops]
     notes += [("error", comparison.packing_lost)] if comparison.packing_lost else []
-    notes += [("notice", comparison.change(family)) for family in comparison.rises]
+    notes += [("notice", comparison.change(family)) for family in (*comparison.merged, *comparison.rises)]
     notes += [("warning", str(miss)) for miss in comparison.missed if comparison.failed]
     for level, text in notes:
         say(f"::{level} file={file},title=trtfuse::{_escaped(text)}")
@@ -35,6 +35,7 @@ def _markdown(comparison: Comparison, model: str) -> str:
     for family in comparison.families:
         count = comparison.found(family)
         change = "**fell**" if family in comparison.drops else "rose" if family in comparison.rises else ""
+        change = "merged" if family in comparison.merged else change
         lines.append(f"| {family} | {comparison.expected.get(family, '')} | {count} | {change} |")
     if comparison.packing_lost:
         lines += ["", f"**Packing is lost**: {_plain(comparison.packing_lost)}"]

@@ -6,7 +6,7 @@ import math
 
 from trtfuse.plugins.ops.catalog import FAMILIES
 
-from ..compiler.explain import Group, Layer, Node, explicit_bias_lines, packing_line, tally
+from ..compiler.explain import Group, Layer, Node, explicit_bias_lines, packing_line, padded_again_lines, tally
 from ..formats.report import Report
 from .console import printable
 
@@ -29,6 +29,7 @@ def page(title: str, layers: list[Layer], report: Report) -> str:
     keys = [(f"{count} {family}", _COLOURS[family]) for family, count in report.counts.items()]
     keys += [("left as it is", _PLAIN), (f"{len(report.missed)} missed", _MISS)]
     legend = " ".join(f'<span class="key" style="background: {colour}">{text}</span>' for text, colour in keys)
+    notes = [packing_line(report), *explicit_bias_lines(report), *padded_again_lines(report)]
     return f"""<!DOCTYPE html>
 <html lang="en">
 <meta charset="utf-8">
@@ -39,7 +40,7 @@ def page(title: str, layers: list[Layer], report: Report) -> str:
 <h1>{_text(title)}</h1>
 <p>{report.nodes_before} nodes become {report.nodes_after}.</p>
 <p>{legend}</p>
-{"".join(f"<p>{_text(line)}.</p>" for line in (packing_line(report), *explicit_bias_lines(report)))}
+{"".join(f"<p>{_text(line)}.</p>" for line in notes)}
 <p class="note">Each square is a node of the source, drawn above what it became. Point at one to see its name.</p>
 {"".join(map(_section, layers))}
 </html>

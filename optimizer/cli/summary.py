@@ -6,8 +6,8 @@ from typing import Any
 from trtfuse.plugins.ops.base import PluginOp
 from trtfuse.plugins.ops.catalog import OPS
 
-from ..building.candidates import PLAIN
-from ..compiler.explain import Explanation, explanation_lines, explicit_bias_lines
+from ..building.candidates import PACKED_ATTENTION, PLAIN
+from ..compiler.explain import Explanation, explanation_lines, explicit_bias_lines, padded_again_lines
 from ..counts import Comparison
 from ..formats.distributions import DISTRIBUTIONS
 from ..formats.report import Report, Verification
@@ -28,6 +28,7 @@ def say_report(report: Report, output: object) -> None:
         ("Fused", _fused(report)),
         *_labelled("Missed", _misses(report)),
         *_labelled("Costly", explicit_bias_lines(report)),
+        *_labelled("Padded", _padded_again(report)),
         *_labelled("In fp32", _precision(report)),
         *_labelled("Assumes", ["; ".join(report.assumes)] if report.assumes else []),
         *_labelled("Engine", _engine(report)),
@@ -58,6 +59,14 @@ def _fused(report: Report) -> str:
     return ", ".join(f"{count} {family}" for family, count in report.counts.items())
 
 
+def _padded_again(report: Report) -> list[str]:
+    lines = padded_again_lines(report)[:_SHOWN]
+    is_packed = report.varlen != "off" and report.counts["FusedAttention"]
+    if is_packed and report.target == "native" and report.built != PACKED_ATTENTION:
+        lines.append("around each attention, since ONNX's Attention takes padded rows; the plugin target does not")
+    return lines
+
+
 def _engine(report: Report) -> list[str]:
     if not report.engine:
         return []
@@ -82,10 +91,15 @@ def say_race(found: dict[str, Any]) -> None:
 
 def verification_rows(found: Verification) -> list[tuple[str, str]]:
     measures = f"error {found.error:.2g} of the range (limit {found.tolerance:g}), lowest row cosine {found.cosine:.6f}"
-    return [
+    rows = [
         ("Verified", f"the {found.ran}, in {found.on}"),
         ("", f"{len(found.trials)} trials against the source: {measures}"),
     ]
+    if found.compared_up_to:
+        rows.append(
+            ("", f"compared up to {found.compared_up_to} tokens; longer sequences rest on the graph's structure")
+        )
+    return rows
 
 
 def _labelled(label: str, lines: list[str]) -> list[tuple[str, str]]:
@@ -124,6 +138,8 @@ def say_comparison(comparison: Comparison, path: object) -> None:
         say(f"  {miss}")
     if comparison.drops and not any(miss.family in comparison.drops for miss in comparison.missed):
         say("  No candidate of that family was declined, so the model itself has fewer.")
+    for family in comparison.merged:
+        say(comparison.change(family) + ("" if comparison.updated else "; --update records it"), "green")
     for family in comparison.rises:
         say(comparison.change(family) + ("" if comparison.updated else "; --update records it"), "green")
     verdict = "The check failed." if comparison.failed else "The check passed."

@@ -14,7 +14,9 @@ def assumptions_in_words(interface: Interface) -> list[str]:
     lines = [f"at most {interface.longest} tokens a sequence"] if interface.longest else []
     lines += [f"at most {limit} along the axis {axis}" for axis, limit in interface.limits.items()]
     if interface.packing:
-        lines.append("padding is on the right")
+        lines.append("no padding lies between real tokens" if interface.left_padding else "padding is on the right")
+    if interface.empty_caches:
+        lines.append("the key-value cache is empty, so its inputs and outputs are left out")
     return lines + interface.assumes.in_words()
 
 

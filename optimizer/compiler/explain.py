@@ -1,16 +1,17 @@
 """Group a fused graph's nodes into transformer layers, each with the source's nodes that it replaces."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import onnx_graphsurgeon as gs
 
-from trtfuse.passes.ir.declined import Missed
+from trtfuse.passes.ir.declined import ExplicitBias, Missed, PaddedAgain
 from trtfuse.passes.ir.graph import Graph, origin
 from trtfuse.passes.ir.identity import IdentityMap, IdentitySet
 from trtfuse.passes.ir.traversal import ancestors, kind_of, producer
+from trtfuse.passes.varlen.remove_padding import Removal, would_pad_again
 from trtfuse.plugins.ops.attention import FusedAttention
 from trtfuse.plugins.ops.base import Kind
 from trtfuse.plugins.ops.catalog import fused_op
@@ -60,7 +61,8 @@ class Explanation:
     Attributes:
         layers: For the embedding, each layer and the head: its `title`, its nodes `before` and `after` fusion (each
             with a `name`, an `op` and, if fused, a `family`), and what was `missed` in it.
-        report: The counts and misses of the whole model. Its `varlen_obstacle` is None if the model packs.
+        report: The counts and misses of the whole model. Its `varlen_obstacle` is None if the model packs, and
+            its `padded_again` lists the layers that would then go back to padded rows.
     """
 
     layers: list[Layer]
@@ -88,21 +90,34 @@ def explanation_lines(explanation: Explanation) -> Iterator[Line]:
             yield Line(f"    What to do: {miss.advice}")
     yield from (Line(text, "miss") for text in explicit_bias_lines(explanation.report))
     yield Line(packing_line(explanation.report), "miss" if explanation.report.varlen_obstacle else "plain")
+    yield from (Line(text, "miss") for text in padded_again_lines(explanation.report))
     counts, missed = explanation.report.counts, explanation.report.missed
     totals = ", ".join(f"{count} {family}" for family, count in counts.items())
     yield Line(f"In all: {totals if any(counts.values()) else 'nothing to fuse'}; {len(missed)} missed", "heading")
 
 
 def explicit_bias_lines(report: Report) -> list[str]:
-    alike = defaultdict(list)
-    for bias in report.explicit_biases:
-        alike[bias.cause].append(bias.node)
-    lines = []
-    for cause, (first, *more) in alike.items():
-        others = f" (and {len(more)} more)" if more else ""
-        lines.append(f"attention at node {first!r}{others} reads its mask as an explicit bias, since {cause}")
+    lines = [
+        f"attention at {nodes} reads its mask as an explicit bias, since {cause}"
+        for nodes, cause in _by_cause(report.explicit_biases)
+    ]
     cost = "such a bias takes memory of up to seq x seq a row, and its attention runs on padding in every varlen mode"
     return [*lines, cost] if lines else []
+
+
+def padded_again_lines(report: Report) -> list[str]:
+    return [
+        f"packed rows are padded again at {nodes}, since {cause}" for nodes, cause in _by_cause(report.padded_again)
+    ]
+
+
+def _by_cause(findings: Sequence[ExplicitBias | PaddedAgain]) -> Iterator[tuple[str, str]]:
+    """For each cause: its nodes in words, and the cause."""
+    alike = defaultdict(list)
+    for finding in findings:
+        alike[finding.cause].append(finding.node)
+    for cause, (first, *more) in alike.items():
+        yield f"node {first!r}" + (f" (and {len(more)} more)" if more else ""), cause
 
 
 def packing_line(report: Report) -> str:
@@ -119,6 +134,8 @@ def explain_model(model: LightModel, settings: Settings) -> Explanation:
     settings = replace(settings, precision="fp32")
     fused = fuse(model, settings)
     layers = _layers(fused)
+    if isinstance(fused.packable, Removal):
+        fused.graph.padded_again = would_pad_again(fused.graph, fused.packable)
     return Explanation(layers, finish(narrow(unpad(fused, settings), settings), settings).report)
 
 

@@ -60,7 +60,8 @@ def padded_signature(interface: Interface) -> Signature:
             role = "ids" if tensor.limit else "mask"
         marks = tuple(dict.fromkeys([padding.value, *tensor.marks] if padding and tensor.limit else tensor.marks))
         inputs.append(Input(tensor.name, np.dtype(tensor.dtype), shape, role, tensor.limit or 0, marks))
-    return Signature(inputs, interface.longest, list(interface.paddings), assumes=interface.assumes)
+    assumes, paddings = interface.assumes, list(interface.paddings)
+    return Signature(inputs, interface.longest, paddings, assumes=assumes, pads_on_left=-1 in assumes.real_columns)
 
 
 def packed_interface(padded: Interface, removal: Removal, token_outputs: Mapping[str, Tokens]) -> Interface:
@@ -86,6 +87,7 @@ def packed_interface(padded: Interface, removal: Removal, token_outputs: Mapping
         padded_inputs=padded.inputs,
         mixes_rows=removal.mixes_rows,
         fills=fills,
+        left_padding=removal.takes_left_padding,
     )
 
 

@@ -8,6 +8,7 @@ import onnx_graphsurgeon as gs
 
 from trtfuse.passes.ir.graph import Graph, origin
 from trtfuse.passes.ir.identity import IdentitySet
+from trtfuse.passes.ir.signature import LONGEST_RUN
 from trtfuse.passes.ir.traversal import LAYOUTS
 from trtfuse.passes.lower.precision import Policy, policy_of, set_precision
 
@@ -44,7 +45,7 @@ def narrowed_names(graph: Graph) -> list[str]:
 
 def _measure(graph: Graph, source: Source) -> Peaks:
     signature, packing = source.signature, graph.packing
-    sizes = [(8, max(19, source.shortest)), (1, signature.longest or 1)]
+    sizes = [(8, max(19, source.shortest)), (1, min(signature.longest or 1, LONGEST_RUN))]
     feeds = [signature.feed(signature.sizes(batch, seq), "right", seed=100) for batch, seq in sizes] + source.samples
     try:
         large = too_large(graph, source.model, map(packing.pack, feeds) if packing else feeds)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trtfuse.passes.analysis.padding_reach import free_axes
-from trtfuse.passes.analysis.probe_setup import DEFAULT_LONGEST, probe_as, set_up_probes
+from trtfuse.passes.analysis.probe_setup import DEFAULT_LONGEST, cache_refusal, probe_as, set_up_probes
 from trtfuse.passes.analysis.tokens import Tokens, tokens_of
 from trtfuse.passes.canonicalize.contrib import expand_contrib
 from trtfuse.passes.canonicalize.simplify import simplify
@@ -26,6 +26,7 @@ from ..errors import Error, Unsupported
 from ..formats.metadata import Metadata, read_metadata
 from ..formats.profiles import ProfileSpec
 from ..formats.report import Report
+from ..onnx_model.empty_caches import with_empty_caches
 from ..onnx_model.light_model import LightModel
 from ..onnx_model.normalize import import_graph
 from ..options import Settings
@@ -59,6 +60,7 @@ def fuse(model: LightModel, settings: Settings, *, paddings: Sequence[Padding] =
     if earlier and earlier.varlen != "off" and settings.varlen not in ("off", earlier.varlen):
         raise Unsupported(f"this model has varlen {earlier.varlen} already; give its source")
 
+    model = with_empty_caches(model)
     surgeon, passes = import_graph(model), PassManager(model, settings.dump)
     output_types = [tensor.dtype for tensor in surgeon.outputs]
     graph = passes.run_user_passes(Graph(surgeon), settings.before)
@@ -75,6 +77,8 @@ def fuse(model: LightModel, settings: Settings, *, paddings: Sequence[Padding] =
         known = earlier.interface if earlier else None
         # An earlier run's fusions are only known to hold up to the length that it probed.
         set_up_probes(graph, max(DEFAULT_LONGEST, longest, sizes.longest), axis_limits(known) if known else None)
+        if model.empty_caches and _predicts_tokens(graph):
+            raise cache_refusal(model.empty_caches[0])
         graph.signature.paddings += known.paddings if known else paddings
         graph.signature.assumes = known.assumes if known else Assumptions()
         shortest = axis_sizes(graph, SEQ)[0] if SEQ in graph.signature.axes else 1
@@ -84,8 +88,10 @@ def fuse(model: LightModel, settings: Settings, *, paddings: Sequence[Padding] =
         graph = passes.run_user_passes(graph, settings.after)
         token_outputs = _token_outputs(graph, model)
         interface = padded_interface(graph, model.proto.graph.output)
+        interface = replace(interface, empty_caches=known.empty_caches if known else model.empty_caches)
         try:
             packable = plan_removal(graph, packed_inputs=True)
+            graph.signature.pads_on_left = -1 in packable.assumes.real_columns
         except CannotPack as error:
             packable = error.with_traceback(None)
 
@@ -192,6 +198,7 @@ def finish(narrowed: Narrowed, settings: Settings, *, packed_attention: bool = F
         passes=fused.passes.records,
         notes=[*unpadded.notes, *shape_notes(source)],
         explicit_biases=graph.explicit_biases,
+        padded_again=graph.padded_again,
         assumes=assumptions_in_words(interface),
         varlen_obstacle=None if fused.varlen_applies else str(fused.packable).removeprefix(CANNOT_PACK),
     )
@@ -201,3 +208,9 @@ def finish(narrowed: Narrowed, settings: Settings, *, packed_attention: bool = F
 def _token_outputs(graph: Graph, model: LightModel) -> dict[str, Tokens]:
     layouts = {info.name: tokens_of(graph, tensor) for info, tensor in zip(model.proto.graph.output, graph.outputs)}
     return {name: tokens for name, tokens in layouts.items() if tokens}
+
+
+def _predicts_tokens(graph: Graph) -> bool:
+    """Whether an output has a logit for each id. A cache is then there for decoding, and would not stay empty."""
+    vocabulary = max(spec.limit for spec in graph.signature.inputs)
+    return not vocabulary or any(graph.shapes(output)[0][-1:] == (vocabulary,) for output in graph.outputs)

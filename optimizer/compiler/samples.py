@@ -109,6 +109,7 @@ def padded_batch(rows: list[Feed], signature: Signature) -> Feed:
         shape = spec.shape({axis: len(rows) if axis.kind == "batch" else longest for axis in (*signature.axes, SEQ)})
         flat = np.full((len(rows), max(shape[1:])), _fill(spec, signature), spec.dtype)
         for line, row in zip(flat, rows):
-            line[: len(row[spec.name])] = row[spec.name]
+            start = len(line) - len(row[spec.name]) if signature.pads_on_left else 0
+            line[start : start + len(row[spec.name])] = row[spec.name]
         feed[spec.name] = flat.reshape(shape) if flat.size == np.prod(shape) else np.broadcast_to(flat[:, None], shape)
     return feed

@@ -57,6 +57,8 @@ class Interface:
     mixes_rows: bool = False  # whether a packed model's sequences affect one another on purpose
     # For each packed output that the source sets at padding: those values, as text since JSON has no infinity.
     fills: dict[str, list[str]] = field(default_factory=dict)
+    left_padding: bool = False  # whether a packed model's rows may be padded on the left
+    empty_caches: list[str] = field(default_factory=list)  # inputs of the source that are taken to be empty
 
     def limit(self, axis: str) -> int | None:
         """The longest size of a sequence axis."""

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from trtfuse.passes.ir.declined import ExplicitBias, Missed
+from trtfuse.passes.ir.declined import ExplicitBias, Missed, PaddedAgain
 
 from ..files import PathLike, json_bytes, write_bytes
 
@@ -30,6 +30,7 @@ class Verification:
     tolerance: float
     cosine: float  # the lowest of any row
     min_cosine: float
+    compared_up_to: int | None = None  # the longest trial, if the result takes longer sequences
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Report:
     explicit_biases: list[ExplicitBias] = field(default_factory=list)  # attention whose mask has no name
     assumes: list[str] = field(default_factory=list)  # what `load` enforces, in words
     varlen_obstacle: str | None = None  # why the inputs cannot be packed, if they cannot
+    padded_again: list[PaddedAgain] = field(default_factory=list)  # where a layer goes back to padded rows
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain values, ready for JSON."""

@@ -14,7 +14,8 @@ from trtfuse.passes.ir.packing import CU_SEQLENS, MAX_SEQLEN, Packing
 
 from .interface import TOKENS, Interface
 
-_OPTIONAL_KEYS = {"pads_again", "limits", "assumes", "mixes_rows", "fills"}  # earlier files of format 1 lack them
+# Earlier files of format 1 lack these.
+_OPTIONAL_KEYS = {"pads_again", "limits", "assumes", "mixes_rows", "fills", "left_padding", "empty_caches"}
 _AXIS = re.compile(r"(batch|seq)[0-9]*|tokens")
 _DTYPES = {helper.tensor_dtype_to_np_dtype(code).name for code in helper.get_all_tensor_dtypes()}
 

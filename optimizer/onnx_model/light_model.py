@@ -29,6 +29,7 @@ class LightModel:
     proto: onnx.ModelProto  # its initializers that are in `weights` have a name, a type and a shape, but no data
     weights: dict[str, np.ndarray] = field(default_factory=dict)
     files: DataFiles | None = None  # that the weights may be mapped from
+    empty_caches: list[str] = field(default_factory=list)  # the inputs that `with_empty_caches` took out
 
     @property
     def paths(self) -> list[Path]:

@@ -1,5 +1,6 @@
 """Refuse the inputs for which a result is not known to equal its source."""
 
+import itertools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,23 +10,57 @@ import numpy as np
 from trtfuse.passes.ir.packing import CU_SEQLENS
 
 from ..errors import Error
-from ..formats.interface import Interface
+from ..formats.interface import TOKENS, Interface
+
+
+def without_empty_caches(interface: Interface, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A caller may go on passing the source's cache inputs, as long as they are empty."""
+    for name in interface.empty_caches:
+        if name in inputs and np.size(inputs[name]):
+            raise Error(f"input {name!r} holds a key-value cache, and the model takes only an empty one, or none")
+    return {name: value for name, value in inputs.items() if name not in interface.empty_caches}
 
 
 def enforce_on_padded(interface: Interface, feed: Mapping[str, np.ndarray]) -> None:
     """For a model that takes the source's own inputs."""
     assumes = interface.assumes
     for name in assumes.binary_masks:
-        if np.count_nonzero(wrong := feed[name] != feed[name].astype(bool)):
-            raise Error(f"input {name!r} holds {feed[name][wrong][0]}, and the optimized model's mask is 0 or 1")
+        require_binary(name, feed[name], "the optimized model")
     if assumes.pad_ids or assumes.real_columns or assumes.nonempty:
         padding = interface.paddings[0]
         real = padding.real(feed[padding.input])
         enforce_pad_ids(interface, feed, real)
         _require_tokens(interface, real.sum(1).tolist())
-        for column in assumes.real_columns:
-            if -real.shape[1] <= column < real.shape[1] and (rows := real.any(1) & ~real[:, column]).any():
-                _pooled_at_padding(interface, column, int(rows.argmax()))
+        enforce_real_columns(interface, real, assumes.real_columns)
+
+
+def require_binary(name: str, mask: np.ndarray, model: str) -> None:
+    if np.count_nonzero(wrong := mask != mask.astype(bool)):
+        raise Error(f"input {name!r} holds {mask[wrong][0]}, and {model}'s mask is 0 or 1")
+
+
+def enforce_real_columns(interface: Interface, real: np.ndarray, columns: Sequence[int]) -> None:
+    for column in columns:
+        if -real.shape[1] <= column < real.shape[1] and (rows := real.any(1) & ~real[:, column]).any():
+            fault = f"the model pools at column {column}, which is padding in row {rows.argmax()}"
+            advice = "pad on the other side, or use varlen off"
+            if all({"seq", TOKENS}.isdisjoint(output.shape or ()) for output in interface.outputs):
+                raise Error(f"{fault}; {advice}")
+            # The per-token outputs are right, and may be all that the caller wants.
+            warnings.warn(f"{fault}, so that row's pooled outputs are not the source's; {advice}", stacklevel=5)
+
+
+def first_tokens(interface: Interface, name: str, real: np.ndarray) -> list[int] | None:
+    """For a packed model: the column at which each row starts, or None if all start at 0."""
+    if not np.count_nonzero(late := real[:, 1:] > real[:, :-1]):
+        return None
+    if not interface.left_padding:
+        fault = f"row {late.any(1).argmax()} of input {name!r} has a real token after padding"
+        raise Error(f"{fault}, and this packed model needs right padding; pad on the right, or use varlen off")
+    if (has_hole := real[:, 0] + late.sum(1) > 1).any():
+        fault = f"row {has_hole.argmax()} of input {name!r} has padding between real tokens"
+        raise Error(f"{fault}, and a packed model needs it at the ends; use varlen inside or off")
+    return real.argmax(1).tolist()
 
 
 def enforce_pad_ids(interface: Interface, feed: Mapping[str, np.ndarray], real: np.ndarray) -> None:
@@ -57,19 +92,11 @@ def _require_tokens(interface: Interface, lengths: Sequence[int]) -> None:
         raise Error(f"sequence {list(lengths).index(0)} has no token, and the model would pool another one's")
 
 
-def _pooled_at_padding(interface: Interface, column: int, row: int) -> None:
-    fault = f"the model pools at column {column}, which is padding in row {row}"
-    advice = "pad on the other side, or use varlen off"
-    if all("seq" not in (output.shape or ()) for output in interface.outputs):
-        raise Error(f"{fault}; {advice}")
-    # The per-token outputs are right, and may be all that the caller wants.
-    warnings.warn(f"{fault}, so that row's pooled outputs are not the source's; {advice}", stacklevel=5)
-
-
 def require_no_pads(interface: Interface, inputs: Mapping[str, Any]) -> None:
     """For sequences that come without their mask: refuse them if they look like a padded batch.
 
-    That is, they have one length, and end in an id that may be the pad id, twice over or in some of them only.
+    That is, they have one length, and end in an id that may be the pad id, twice over or in some of them only. Where
+    the model takes left padding, the same goes for how they start.
     """
     assert interface.packing is not None
     tables = [spec for spec in interface.padded_inputs if spec.limit and spec.name in interface.packing.orders]
@@ -77,8 +104,10 @@ def require_no_pads(interface: Interface, inputs: Mapping[str, Any]) -> None:
     rows = inputs.get(words.name, []) if words else []
     if words is None or len({len(row) for row in rows}) != 1 or len(rows[0]) < 2 or np.ndim(rows[0]) != 1:
         return
-    ends = np.array([row[-2:] for row in rows])
-    for pad_id in dict.fromkeys([*interface.assumes.pad_ids.values(), *words.marks, 0]):
+    sides = [np.array([row[-2:] for row in rows])]
+    if interface.left_padding:
+        sides.append(np.array([row[1::-1] for row in rows]))
+    for ends, pad_id in itertools.product(sides, dict.fromkeys([*interface.assumes.pad_ids.values(), *words.marks, 0])):
         is_pad = ends == pad_id
         if is_pad.all(1).any() or (is_pad[:, 1].any() and not is_pad[:, 1].all()):
             raise Error(

@@ -15,7 +15,16 @@ from trtfuse.passes.ir.packing import CU_SEQLENS, MAX_SEQLEN, Packing
 from ..errors import Error
 from ..formats.input_checks import as_input, read_sizes
 from ..formats.interface import TOKENS, Interface, TensorSpec
-from .enforce import enforce_on_packed, enforce_on_padded, enforce_pad_ids, require_no_pads
+from .enforce import (
+    enforce_on_packed,
+    enforce_on_padded,
+    enforce_pad_ids,
+    enforce_real_columns,
+    first_tokens,
+    require_binary,
+    require_no_pads,
+    without_empty_caches,
+)
 
 
 @dataclass
@@ -25,6 +34,7 @@ class Request:
     sizes: dict[str, int] = field(default_factory=dict)
     lengths: list[int] = field(default_factory=list)  # of each sequence, for a packed model
     padded: tuple[int, ...] | None = None  # [batch, seq], if padded arrays were packed
+    first_tokens: list[int] | None = None  # the column of each, if some rows were padded on the left
     is_ragged: bool = False
 
     def is_padded_again(self, name: str) -> bool:
@@ -43,14 +53,16 @@ class Request:
         return tuple([by_token[order.index(axis)] for axis in range(len(order))])
 
     def pad_again(self, name: str, rows: np.ndarray, into: np.ndarray, first: int, count: int) -> None:
-        """Copy the packed `rows` of `count` sequences, from the `first` on, and fill the padding after each."""
+        """Copy the packed `rows` of `count` sequences, from the `first` on, and fill the padding around each."""
         by_token, start = into.transpose(self.interface.token_outputs[name]), 0
         fill = self.interface.fill(name, rows.shape[1:])
         for index in range(first, first + count):
-            length = self.lengths[index]
-            by_token[index, :length] = rows[start : start + length]
-            if length < by_token.shape[1]:
-                by_token[index, length:] = fill
+            length, left = self.lengths[index], self.first_tokens[index] if self.first_tokens else 0
+            by_token[index, left : left + length] = rows[start : start + length]
+            if left:
+                by_token[index, :left] = fill
+            if left + length < by_token.shape[1]:
+                by_token[index, left + length :] = fill
             start += length
 
     def present(self, name: str, value: np.ndarray) -> Any:
@@ -66,6 +78,8 @@ class Request:
 
 def read_request(interface: Interface, inputs: Mapping[str, Any]) -> Request:
     request, packing = Request(interface), interface.packing
+    if interface.empty_caches:
+        inputs = without_empty_caches(interface, inputs)
     if packing is None:
         _read_arrays(request, interface.inputs, inputs)
     elif CU_SEQLENS in inputs or MAX_SEQLEN in inputs:
@@ -131,13 +145,13 @@ def _is_ragged(inputs: Mapping[str, Any], packing: Packing) -> bool:
     rows = inputs.get(next(iter(packing.orders)))
     if not isinstance(rows, list | tuple) and not (isinstance(rows, np.ndarray) and rows.dtype == object):
         return False
-    is_padded = packing.dropped in inputs or (packing.dropped is None and _ends_in_padding(inputs, packing))
+    is_padded = packing.dropped in inputs or (packing.dropped is None and _is_padded_by_id(inputs, packing))
     return not is_padded or len({len(row) if hasattr(row, "__len__") else None for row in rows}) > 1
 
 
-def _ends_in_padding(inputs: Mapping[str, Any], packing: Packing) -> bool:
+def _is_padded_by_id(inputs: Mapping[str, Any], packing: Packing) -> bool:
     rows = inputs.get(packing.padding.input, ())
-    return any(np.ndim(row) == 1 and len(row) and row[-1] == packing.padding.value for row in rows)
+    return any(np.ndim(row) == 1 and len(row) and packing.padding.value in (row[0], row[-1]) for row in rows)
 
 
 def _read_ragged(request: Request, packing: Packing, inputs: Mapping[str, Any]) -> None:
@@ -171,12 +185,12 @@ def _read_padded(request: Request, packing: Packing, inputs: Mapping[str, Any]) 
     if not given.size:
         return
     real = padding.marked(given)
-    if packing.dropped and np.count_nonzero(wrong := given != given.astype(bool)):
-        raise Error(f"input {name!r} holds {given[wrong][0]}, and a packed model's mask is 0 or 1")
+    if packing.dropped:
+        require_binary(name, given, "a packed model")
     enforce_pad_ids(request.interface, request.feed, real)
-    if np.count_nonzero(late := real[:, 1:] > real[:, :-1]):
-        fault = f"row {late.any(1).argmax()} of input {name!r} has a real token after padding"
-        raise Error(f"{fault}, and a packed model needs right padding; pad on the right, or use varlen off")
+    request.first_tokens = first_tokens(request.interface, name, real)
+    if -1 in request.interface.assumes.real_columns:  # any other is checked against the lengths
+        enforce_real_columns(request.interface, real, [-1])
     if packing.dropped:
         del request.feed[packing.dropped]
     for key, order in packing.orders.items():

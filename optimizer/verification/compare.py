@@ -8,7 +8,7 @@ import numpy as np
 
 from trtfuse.passes.ir.graph import Graph
 from trtfuse.passes.ir.packing import CU_SEQLENS, MAX_SEQLEN
-from trtfuse.passes.ir.signature import BATCH
+from trtfuse.passes.ir.signature import BATCH, LONGEST_RUN, SEQ
 
 from ..compiler.stages import Source
 from ..errors import CheckFailed, Error, Unsupported
@@ -74,7 +74,9 @@ def verify_result(reference: Reference, subject: Subject, tolerance: float | Non
     source, interface = reference.source, subject.metadata.interface
     limit = limit_for(source, subject.metadata.precision, tolerance)
     found: dict[str, list[Distance]] = {}
+    compared = 0
     for trial, expected in _expectations(reference, subject):
+        compared = max(compared, _length_of(source, trial))
         given = in_results_form(interface, trial.feed)
         variants = {trial.label: (subject.run, given)}
         if interface.packing and not found and subject.takes(bucket := _in_a_bucket(given, interface)):
@@ -97,7 +99,14 @@ def verify_result(reference: Reference, subject: Subject, tolerance: float | Non
         )
     distances = [apart for some in found.values() for apart in some]
     worst, cosine = max(apart.error for apart in distances), min(apart.cosine for apart in distances)
-    return Verification(subject.ran, subject.on, list(found), worst, limit, cosine, MIN_COSINE)
+    longest = max((axes["seq"].most for axes in subject.profiles if "seq" in axes), default=0)
+    up_to = compared if longest > max(compared, LONGEST_RUN) else None
+    return Verification(subject.ran, subject.on, list(found), worst, limit, cosine, MIN_COSINE, up_to)
+
+
+def _length_of(source: Source, trial: Trial) -> int:
+    specs = (spec for spec in source.signature.inputs if SEQ in spec.dims)
+    return next((trial.feed[spec.name].shape[spec.dims.index(SEQ)] for spec in specs), 0)
 
 
 def in_results_form(interface: Interface, feed: Arrays) -> Arrays:

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from trtfuse.passes.ir.signature import BATCH, SEQ, Axis, Input, Padding
+from trtfuse.passes.ir.signature import BATCH, LONGEST_RUN, SEQ, Axis, Input, Padding
 
 from ..compiler.infer_interface import axis_name
 from ..compiler.samples import Feed
@@ -62,14 +62,16 @@ class Trials:
         """Without `long`, only a few short ones, for a slow runtime."""
         plans = [*_SHORT, _MANY_ROWS] if long else [*_SHORT]
         for longest in dict.fromkeys(axes["seq"].most for axes in self._profiles if "seq" in axes and long):
-            plans += [Plan(1, longest // 4 + 3, "holes"), Plan(2, longest, "holes")]
+            middle_rows, longest_rows = (1, 2) if longest <= LONGEST_RUN // 2 else (2, 1)
+            middle = min(longest, LONGEST_RUN) // 4 + 3
+            plans += [Plan(middle_rows, middle, "holes"), Plan(longest_rows, longest, "holes")]
         plans += [Plan(batch, seq) for batch, seq in extra_sizes]
         return [plan._replace(optional=True) for plan in plans] if self._is_coarse else plans
 
     def draw(self, plan: Plan, number: int) -> Trial:
         """`number` seeds the values. A switch takes its two values in turn."""
-        if self._interface.packing and plan.layout in ("left padding", "holes"):
-            plan = plan._replace(layout="right padding")
+        if self._interface.packing and plan.layout != "no padding":
+            plan = plan._replace(layout=self._packable(plan.layout))
         sizes, feed = self._sizes(plan), {}
         paddings = {padding.input: padding for padding in self._interface.paddings}
         for index, spec in enumerate(self._signature.inputs):
@@ -82,15 +84,23 @@ class Trials:
         for name, pad_id in self._interface.assumes.pad_ids.items():
             padding = self._interface.paddings[0]
             if self._interface.assumes.leading_token:
-                feed[name][feed[name][:, 0] == pad_id, 0] = (pad_id + 1) % self._signature.input(name).limit
+                first = np.arange(len(feed[name])), padding.real(feed[padding.input]).argmax(1)
+                other = (pad_id + 1) % self._signature.input(name).limit
+                feed[name][first] = np.where(feed[name][first] == pad_id, other, feed[name][first])
             feed[name][~padding.real(feed[padding.input])] = pad_id
         label = "x".join(str(sizes[axis]) for axis in (BATCH, SEQ) if axis in sizes) or f"static trial {number + 1}"
         if paddings:
             label += f" with {plan.layout}"
         return Trial(label + (" and unusual values" if plan.values == "unusual" else ""), feed, plan)
 
+    def _packable(self, layout: _Layout) -> _Layout:
+        if -1 in self._interface.assumes.real_columns:
+            return "left padding"
+        is_taken = layout != "holes" and (layout != "left padding" or self._interface.left_padding)
+        return layout if is_taken else "right padding"
+
     def _sizes(self, plan: Plan) -> dict[Axis, int]:
-        """The plan's sizes, moved into the nearest profile."""
+        """The plan's sizes, moved into the nearest profile, and no longer than `LONGEST_RUN` if that has room."""
         seq = max(2, round(plan.seq / _STRIDE)) * _STRIDE if self._is_coarse and plan.seq > 1 else plan.seq
 
         def within(axes: Ranges) -> dict[Axis, int]:
@@ -99,7 +109,8 @@ class Trials:
                 least, _, most = axes[axis_name(axis)]
                 size = (plan.batch if axis.kind == "batch" else seq) + 5 * axis.index
                 is_longest = axis.kind == "seq" and plan.seq >= axes["seq"].most
-                sizes[axis] = most if is_longest else min(max(size, least), most)
+                size = most if is_longest else min(size, most)
+                sizes[axis] = max(min(size, LONGEST_RUN) if axis.kind == "seq" else size, least)
             return sizes
 
         def moved(sizes: Mapping[Axis, int]) -> tuple[int, int]:

@@ -21,6 +21,7 @@ from ..ir.graph import Graph, origin
 from ..ir.identity import IdentityMap
 from ..ir.signature import BATCH, SEQ, Padding
 from ..ir.traversal import is_lookup
+from .shifts import ignore_plain_rotations, last_column_picks, pick_last_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,10 @@ class Reach:
             glue = (node for node in graph.nodes() if not graph.is_activation(node.outputs[0]))
             longest = max(max(shape[1:]) for shape in graph.shapes(graph.input(premises.padding.input)))
             self.tracer.grid = Grid(ZERO, query, key, 1, distances_to_tabulate(glue, longest))
+        if premises.picks_last_tokens:
+            pick_last_tokens(self.tracer)
+        if premises.may_shift:
+            ignore_plain_rotations(self.tracer)
         # The per-token tensors that can be packed, and the number to put at padding when one is padded again.
         self.fills: IdentityMap[gs.Tensor, float] = IdentityMap()
 
@@ -137,10 +142,11 @@ def reach_without_padding(graph: Graph, padding: Padding, packed_inputs: bool) -
     for premises in _premises(graph, padding, packed_inputs):
         reach = Reach(graph, premises).lose_padded_rows()
         if (found := _obstacle(reach)) is None:
+            columns = [column for column in reach.columns if column or not packed_inputs]
             return reach, Assumptions(
                 binary_masks=[padding.input] if premises.is_binary and _has_other_values(graph, padding) else [],
                 pad_ids=dict(premises.pad_ids),
-                real_columns=[column for column in reach.columns if column or not packed_inputs],
+                real_columns=[-1, *columns] if premises.picks_last_tokens else columns,
                 nonempty=Source.NONEMPTY in reach.sources,
                 leading_token=Source.LEADING_TOKEN in reach.sources and bool(premises.pad_ids),
             )
@@ -156,7 +162,8 @@ def _has_other_values(graph: Graph, padding: Padding) -> bool:
 
 def _premises(graph: Graph, padding: Padding, packed_inputs: bool) -> Iterator[Premises]:
     """From the weakest on. A pooler may look for the pad id, which is then assumed to be where the mask hides."""
-    binary = Premises(padding, is_binary=True, is_packed=packed_inputs)
+    picks_last_tokens = packed_inputs and not padding.counted and bool(last_column_picks(graph))
+    binary = Premises(padding, is_binary=True, is_packed=packed_inputs, picks_last_tokens=picks_last_tokens)
     if not packed_inputs:
         yield replace(binary, is_binary=False)
     yield binary
@@ -176,7 +183,21 @@ def _obstacle(reach: Reach) -> Declined | None:
     if is_packed and Source.LENGTH in sources:
         cause = f"a result depends on the padded length, through {reach.culprit(Source.LENGTH)}"
         return Declined(cause, "take lengths from the mask there, or leave varlen off")
+    if reach.premises.picks_last_tokens and (culprit := shift_obstacle(reach)):
+        cause = f"it pools at the last column, as for left padding, but that changes a result through {culprit}"
+        return Declined(cause, "pool at the last real token, or leave varlen off")
     return None
+
+
+def shift_obstacle(packed: Reach) -> str | None:
+    """For a graph that packs: the node through which left padding changes a result, or None if it changes none."""
+    assert packed.premises.padding is not None
+    if packed.premises.padding.counted:
+        return "a mask that is only counted"
+    reach = Reach(packed.graph, replace(packed.premises, may_shift=True)).lose_padded_rows()
+    sources = reach.sources
+    found = [*(source for source in Source if source in sources), *map(Column, reach.columns)]
+    return reach.culprit(found[0]) if found else None
 
 
 def free_axes(graph: Graph, known: Reach | None = None) -> tuple[list[str], Assumptions]:

@@ -11,7 +11,7 @@ import onnx_graphsurgeon as gs
 from trtfuse.errors import Error, Unsupported
 
 from ..ir.graph import Graph
-from ..ir.input_roles import describe, is_cache
+from ..ir.input_roles import cache_of, describe
 from ..ir.packing import Packing
 from ..ir.probe import NodeFails, Probe
 from ..ir.signature import BATCH, SEQ, Axis, Pattern, Signature
@@ -41,11 +41,8 @@ def set_up_probes(graph: Graph, longest: int = DEFAULT_LONGEST, limits: Mapping[
             raise Unsupported(
                 f"input {tensor.name!r} is not a tensor of known type and rank; declare both in the export"
             )
-        if is_cache(tensor):
-            raise Unsupported(
-                f"input {tensor.name!r} is a key-value cache, and decoders with one are out of scope; "
-                "export the model with use_cache off"
-            )
+        if cache_of(tensor):
+            raise cache_refusal(tensor.name)
     trier, axes = _Trier(graph), _axes_by_position(graph.inputs)
     _assign(graph, axes)
     graph.levels = input_levels(graph)
@@ -66,6 +63,13 @@ def set_up_probes(graph: Graph, longest: int = DEFAULT_LONGEST, limits: Mapping[
         graph.probes.append(probe)
     # Where a table sets the limit, the graph fails past it by itself.
     signature.needs_limit = any(found[axis] >= most[axis] and may_change_past(graph, found[axis]) for axis in found)
+
+
+def cache_refusal(name: str) -> Unsupported:
+    return Unsupported(
+        f"input {name!r} is a key-value cache, and decoders with one are out of scope; "
+        "export the model with use_cache off"
+    )
 
 
 def probe_as(graph: Graph, signature: Signature, packing: Packing | None = None, like: Graph | None = None) -> None:

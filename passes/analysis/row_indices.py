@@ -50,6 +50,11 @@ class Rows:
         return add("Where", self.real, self._rows, add("Unsqueeze", first, [1]))
 
     @property
+    def last(self) -> gs.Tensor:
+        """[batch]: the packed row of each sequence's last token, or some valid row if it has none."""
+        return self._add("Max", self._add("Sub", self._ends, 1), 0)
+
+    @property
     def column(self) -> gs.Tensor:
         """[tokens]: each packed row's position in its sequence, or some valid position for a spare row."""
         add = self._add

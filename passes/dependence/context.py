@@ -25,6 +25,8 @@ class Premises:
     is_binary: bool = False  # the mask holds only 0 and 1
     is_packed: bool = False  # padding is on the right, and the other inputs' values there are lost
     pad_ids: Mapping[str, int] = field(default_factory=dict)  # what these inputs hold at padding
+    picks_last_tokens: bool = False  # a pooler that reads the last column is to read the last real token
+    may_shift: bool = False  # with `is_packed`: there may be padding on the left too
 
 
 class Context:
@@ -65,7 +67,7 @@ class Context:
     def is_left_aligned(self) -> bool:
         """Whether a row's real tokens come before all of its padding."""
         padding = self.premises.padding
-        return padding is not None and (self.premises.is_packed or padding.counted)
+        return padding is not None and (padding.counted or (self.premises.is_packed and not self.premises.may_shift))
 
     def shape(self, tensor: gs.Tensor) -> Index:
         if tensor not in self._shapes:
@@ -115,7 +117,7 @@ class Context:
 
     def last_token(self, row: Polynomial) -> Polynomial:
         """The number of a row's real tokens, less one. A row is taken to have a token."""
-        sources = self.token_sources(Token(row, ZERO))
+        sources = self.mask_sources(row)
         symbol = Symbol(("last token", row), self.marker_shape[1], sources, row.symbols, self.is_left_aligned)
         return Polynomial.of(symbol)
 
@@ -124,11 +126,24 @@ class Context:
         name = symbol.name
         return name[1] if isinstance(name, tuple) and name[0] == "last token" else None
 
+    def mask_sources(self, row: Polynomial) -> Sources:
+        """What it depends on which of a row's tokens are real."""
+        assert self.premises.padding is not None
+        rows = frozenset() if row == self.row else row.sources | {Source.OTHER_ROWS}
+        return rows | {self.premises.padding.input}
+
     def token_sources(self, token: Token) -> Sources:
         """What it depends on whether this token is real."""
-        assert self.premises.padding is not None
-        rows = frozenset() if token.row == self.row else token.row.sources | {Source.OTHER_ROWS}
-        return rows | (token.position.sources - {Source.POSITION}) | {self.premises.padding.input}
+        return self.mask_sources(token.row) | self.position_sources(token.position)
+
+    def position_sources(self, position: Polynomial) -> Sources:
+        """What it depends on which token is read here. If rows may shift, a fixed place holds another token."""
+        symbol = position.symbol
+        if self.premises.may_shift:
+            is_any_token = symbol is not None and isinstance(symbol.name, int) and symbol.size == self.marker_shape[1]
+            if not (is_any_token or (symbol is not None and symbol.is_real)):
+                return position.sources | {Source.POSITION}
+        return position.sources - {Source.POSITION}
 
     def at_token(self, token: Token, real: Element, padded: Element) -> Element:
         symbol = token.position.symbol

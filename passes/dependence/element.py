@@ -21,7 +21,7 @@ class Source(Enum):
     PICKED_PADDING = auto()  # the same, at a single position that is computed from the row
     OTHER_ROWS = auto()  # another row of the batch, the batch size, or the row's place in the batch
     LENGTH = auto()  # the padded length
-    POSITION = auto()
+    POSITION = auto()  # a token's column, which left padding changes
     LEADING_TOKEN = auto()  # it would read the last column if its row began with the pad id
     NONEMPTY = auto()  # it would read another row if its own had no token
 

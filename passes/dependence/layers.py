@@ -85,7 +85,11 @@ def _attention(context: Context, node: gs.Node, op: FusedOp, index: Index) -> Tr
     is_causal = node.attrs["after"] == 0 and context.shape(inputs["q"])[1] == context.shape(inputs["k"])[1]
     if is_causal and context.is_left_aligned and context.premises.is_packed:  # no padding precedes a real query
         total = context.at_token(Token(row, query), over(context, terms, key, is_never_read), total)
-    extra = index[-1].sources | query.sources
+    extra = index[-1].sources
+    if context.shape(inputs["q"])[1] == context.shape(inputs["k"])[1]:  # a band then moves along with the tokens
+        extra |= context.position_sources(query)
+    else:
+        extra |= query.sources | (key.sources if op.uses_distances(node.attrs) or node.attrs["after"] == 0 else set())
     return function_of([total, (yield from along(context, inputs["q"], index, [-1]))], extra)
 
 

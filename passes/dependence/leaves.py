@@ -44,7 +44,7 @@ def _any_value(context: Context, spec: Input, index: Index) -> Value:
     sources: set[Hashable] = {spec.name}
     for at, dim in zip(index, spec.dims):
         if isinstance(dim, Axis) and dim.kind == "seq":
-            sources |= at.sources - {Source.POSITION}
+            sources |= context.position_sources(at)
         elif not isinstance(dim, Axis):
             sources |= at.sources
         elif at != context.row:

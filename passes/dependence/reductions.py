@@ -6,17 +6,19 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ..ir.traversal import REDUCTIONS, optional_input
+from ..ir.traversal import REDUCTIONS, optional_input, producer
 from .arithmetic import FIRST_PADDING, product_bounds
 from .context import Context, broadcast, with_coordinate
 from .element import (
     HIDDEN,
     Element,
+    Source,
     Split,
     Token,
     Trace,
     Value,
     bounded,
+    cases,
     combine,
     from_polynomial,
     given,
@@ -86,6 +88,11 @@ def _running_token(context: Context, terms: Element, variable: Polynomial) -> To
     return None
 
 
+def _runs_backward(terms: Element, variable: Polynomial, size: Polynomial) -> bool:
+    """Whether the terms come from a flipped row of tokens."""
+    return size.constant is None and any(token.position == size - 1 - variable for token in tokens_in(terms))
+
+
 def along(
     context: Context, tensor: gs.Tensor, index: Index, axes: Iterable[int], is_neutral: IsNeutral = is_never_neutral
 ) -> Trace[Element]:
@@ -98,6 +105,8 @@ def along(
         variables.append(context.variable(shape[axis], *index))
         index = with_coordinate(index, axis, variables[-1])
     terms = yield tensor, index
+    if len(axes) == 1 and _runs_backward(terms, variables[0], shape[axes[0]]):  # the order does not matter here
+        terms = yield tensor, with_coordinate(index, axes[0], shape[axes[0]] - 1 - variables[0])
     for variable in reversed(variables):
         terms = over(context, terms, variable, is_neutral)
     return terms
@@ -176,12 +185,18 @@ def _arg_extreme(context: Context, node: gs.Node, output: gs.Tensor, index: Inde
     size, index = context.shape(x)[axis], _with_axes(index, [axis], node)
     variable = context.variable(size, *index)
     terms = yield x, with_coordinate(index, axis, variable)
+    takes_last_of_a_tie, is_flipped = bool(node.attrs.get("select_last_index")), _runs_backward(terms, variable, size)
+    if is_flipped:  # as in a pooler that finds the last token as the first of the flipped mask
+        terms, takes_last_of_a_tie = (
+            (yield x, with_coordinate(index, axis, size - 1 - variable)),
+            not takes_last_of_a_tie,
+        )
     cannot_win = _is_no_higher if node.op == "ArgMax" else _is_no_lower
     losses = []
 
     def is_neutral(real: Value, padded: Value) -> bool:
         may_tie = real.low <= padded.high and padded.low <= real.high and math.isfinite(real.low)
-        losses.append(cannot_win(real, padded) and not (may_tie and node.attrs.get("select_last_index")))
+        losses.append(cannot_win(real, padded) and not (may_tie and takes_last_of_a_tie))
         return losses[-1]
 
     summary, token = over(context, terms, variable, is_neutral), _running_token(context, terms, variable)
@@ -190,13 +205,35 @@ def _arg_extreme(context: Context, node: gs.Node, output: gs.Tensor, index: Inde
         is_real = all(losses)
         real, padded = (context.value(given(terms, token, is_real=is_real)) for is_real in (True, False))
         finds_padding = node.op == "ArgMax" and context.is_left_aligned and padded.low >= real.high and not is_real
-        finds_padding = finds_padding and not node.attrs.get("select_last_index")
+        finds_padding = finds_padding and not takes_last_of_a_tie
+
+    if context.premises.may_shift and any(Source.POSITION in case.sources for case in cases(summary)):
+        at = with_coordinate(index, axis, variable)
+        is_real = is_real and not is_flipped and (yield from _are_flagged_positions(context, x, at, variable))
 
     def position(summary: Value) -> Value:
         name = (FIRST_PADDING, object()) if finds_padding else object()
-        return from_polynomial(Polynomial.of(Symbol(name, size, summary.sources, parts, is_real)))
+        found = Polynomial.of(Symbol(name, size, summary.sources | variable.sources, parts, is_real))
+        return from_polynomial(size - 1 - found if is_flipped else found)
 
     return combine(position, summary)
+
+
+def _are_flagged_positions(context: Context, x: gs.Tensor, index: Index, position: Polynomial) -> Trace[bool]:
+    """Whether x is `position * flag`. The highest is then at the last flagged token, however its row is shifted."""
+    while (cast := producer(x, "Cast")) is not None and context.graph.dtype(x).itemsize >= 4:
+        x = cast.inputs[0]
+    if (product := producer(x, "Mul")) is None or context.graph.dtype(x).kind != "i":
+        return False
+    factors = []
+    for tensor in product.inputs:
+        factors.append(context.value((yield tensor, broadcast(index, context.shape(tensor)))))
+    return any(
+        count.polynomial in (position, position + 1)
+        and 0 <= flag.low <= flag.high <= 1
+        and Source.POSITION not in flag.sources
+        for count, flag in (factors, factors[::-1])
+    )
 
 
 def _softmax(context: Context, node: gs.Node, output: gs.Tensor, index: Index) -> Trace[Element]:
@@ -236,9 +273,10 @@ def _cumulative_sum(context: Context, node: gs.Node, output: gs.Tensor, index: I
 
     def total(is_neutral: IsNeutral) -> Element:
         summary = over(context, terms, variable, is_neutral)
-        return combine(lambda x: Value(0 if x.low >= 0 else -math.inf, math.inf, x.sources | at.sources), summary)
+        return combine(lambda x: Value(0 if x.low >= 0 else -math.inf, math.inf, x.sources | place), summary)
 
     token = _running_token(context, terms, variable)
+    place = context.position_sources(at) if token else at.sources  # a count of real tokens moves along with them
     if is_forward and context.is_left_aligned and token and token.position == variable and not token.as_marked:
         return context.at_token(Token(token.row, at), total(is_never_read), total(adds_nothing))
     return total(adds_nothing)

@@ -55,10 +55,15 @@ class Tracer(Context):
         super().__init__(graph, premises or Premises())
         self._traced: IdentityMap[gs.Tensor, dict[Index, _Traced]] = IdentityMap()
         self._losses: IdentityMap[gs.Tensor, _Loss] = IdentityMap()
+        self._overrides: IdentityMap[gs.Tensor, Callable[[Index], Trace[Element]]] = IdentityMap()
 
     def lose_padding(self, tensor: gs.Tensor, token_of: Callable[[Index], Token], low: float, high: float) -> None:
         """Suppose that a rewrite changes the tensor at padding, within these bounds. Call it before tracing readers."""
         self._losses[tensor] = _Loss(token_of, low, high)
+
+    def override(self, tensor: gs.Tensor, rule: Callable[[Index], Trace[Element]]) -> None:
+        """Trace the tensor by this rule, and not by its node's. Call it before tracing the tensor."""
+        self._overrides[tensor] = rule
 
     def element(self, tensor: gs.Tensor, index: Index) -> Element:
         """Raises `Declined` if a shape on the way is unknown."""
@@ -114,7 +119,9 @@ class Tracer(Context):
         if (axis := self._picked_axis(tensor, index)) is not None:
             return (yield from self._at_any_position(tensor, index, axis))
         element: Element | None = None
-        if op := fused_op(node.domain, node.op):
+        if tensor in self._overrides:
+            element = yield from self._overrides[tensor](index)
+        elif op := fused_op(node.domain, node.op):
             element = yield from layers.fused_element(self, node, op, index)
         elif not node.domain and self._has_shape_from_sizes(node):
             element = moves.made_up_element(self, node, index)
@@ -145,7 +152,7 @@ class Tracer(Context):
 
         def moved(element: Element) -> Element:
             if isinstance(element, Value):
-                return bounded(element.low, element.high, element.sources | at.sources)
+                return bounded(element.low, element.high, element.sources | self.position_sources(at))
             token = element.token._replace(position=at) if element.token.position == variable else element.token
             return self.at_token(token, moved(element.real), moved(element.padded))
 

@@ -44,3 +44,11 @@ class ExplicitBias:
 
     node: str  # its softmax's name in the source
     cause: str
+
+
+@dataclass(frozen=True)
+class PaddedAgain:
+    """A node in a layer for which packed rows are laid out as [batch, seq, ...] again."""
+
+    node: str  # its name in the source
+    cause: str

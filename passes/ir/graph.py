@@ -11,7 +11,7 @@ from onnx import NodeProto, helper
 
 from trtfuse.plugins.ops.base import DOMAIN, FusedOp, PluginOp
 
-from .declined import Declined, ExplicitBias, Missed, NothingToFuse
+from .declined import Declined, ExplicitBias, Missed, NothingToFuse, PaddedAgain
 from .evaluate import Operations, operation_key
 from .identity import ByIdentity, IdentityMap, IdentitySet
 from .packing import Packing
@@ -41,6 +41,7 @@ class Graph:
         self.operations = Operations()
         self.missed: list[Missed] = []
         self.explicit_biases: list[ExplicitBias] = []
+        self.padded_again: list[PaddedAgain] = []
         self.scope = "trtfuse"  # new nodes are named after the node being rewritten
         self._made: dict[Hashable, gs.Node] = {}  # by operation and inputs, to find duplicates
         self._constants: dict[Hashable, gs.Constant] = {}

@@ -3,6 +3,8 @@
 A role chooses example values, and says which inputs are worth examining as masks. No rewrite rests on a role alone.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import onnx_graphsurgeon as gs
 
@@ -15,6 +17,11 @@ from .traversal import COMPARISONS, LAYOUTS, downstream, is_lookup, is_op, produ
 
 _PRODUCTS = ("MatMul", "Gemm", "Einsum", "Conv", "MatMulInteger", "LayerNormalization", "RMSNormalization")
 _MAX_MARKS = 32  # of one constant
+_FIRST_CACHE_INPUT = {
+    ("", "Attention"): 4,
+    ("com.microsoft", "GroupQueryAttention"): 3,
+    ("com.microsoft", "MultiHeadAttention"): 6,
+}
 
 
 def describe(tensor: gs.Variable, dims: tuple[int | Axis, ...]) -> Input:
@@ -29,19 +36,36 @@ def describe(tensor: gs.Variable, dims: tuple[int | Axis, ...]) -> Input:
     return Input(tensor.name, dtype, dims, role, marks=marks if role in ("switch", "opaque") else ())
 
 
-def is_cache(tensor: gs.Variable) -> bool:
-    """Whether the input is [batch, heads, past, head_size] keys or values, which attention extends."""
-    if len(tensor.shape) != 4 or np.dtype(tensor.dtype).kind in "iub":
-        return False
-    for node, read in downstream(tensor, lambda node, _: is_op(node, "Cast", "Identity")):
-        if is_op(node, "Attention") and any(past is read for past in node.inputs[4:6]):
-            return True
+class Cache(NamedTuple):
+    axis: int  # that of the past tokens
+    presents: list[str]  # the names of the tensors that hold it with the new tokens
+
+
+def cache_of(tensor: gs.Variable) -> Cache | None:
+    """The input as a cache, if it is [batch, heads, past, head_size] keys or values, which attention extends."""
+    if len(tensor.shape or ()) != 4 or tensor.dtype is None or np.dtype(tensor.dtype).kind in "iub":
+        return None
+    for node, read in downstream(tensor, _casts):
+        first = _FIRST_CACHE_INPUT.get((node.domain or "", node.op), len(node.inputs))
+        for place, past in enumerate(node.inputs[first : first + 2]):
+            if past is read:
+                return Cache(2, _names_of(node.outputs[1 + place : 2 + place]))
         is_first = is_op(node, "Concat") and node.inputs[0] is read
-        if is_first and not isinstance(tensor.shape[node.attrs["axis"] % 4], int):
+        if is_first and (axis := node.attrs["axis"] % 4) and not isinstance(tensor.shape[axis], int):
             onward = downstream(node.outputs[0], lambda reader, _: not reader.domain)
-            if node.attrs["axis"] % 4 and any(is_op(reader, "Softmax", "Attention") for reader, _ in onward):
-                return True
-    return False
+            if any(is_op(reader, "Softmax") or reader.op.endswith("Attention") for reader, _ in onward):
+                return Cache(axis, _names_of(node.outputs))
+    return None
+
+
+def _casts(node: gs.Node, read: gs.Tensor) -> bool:
+    return is_op(node, "Cast", "Identity")
+
+
+def _names_of(tensors: list[gs.Tensor]) -> list[str]:
+    """Their names, and those of their copies in any type."""
+    copies = [node.outputs[0] for tensor in tensors for node, read in downstream(tensor, _casts) if _casts(node, read)]
+    return [tensor.name for tensor in (*tensors, *copies)]
 
 
 def _integer_role(tensor: gs.Variable, dims: tuple[int | Axis, ...]) -> InputRole:

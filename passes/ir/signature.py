@@ -33,6 +33,8 @@ class Axis:
 
 
 BATCH, SEQ = Axis("batch"), Axis("seq")
+# No graph is run on a longer sequence than this, since a source's attention takes memory by the square of its length.
+LONGEST_RUN = 2048
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,12 @@ class Signature:
     assumes: Assumptions = field(default_factory=Assumptions)  # what the rewrites so far rely on
     needs_limit: bool = False  # whether a rewrite may not hold past the limits, so that the result must enforce them
 
+    pads_on_left: bool = False  # whether its callers do, since it pools at the last column
+
+    @property
+    def usual_pattern(self) -> Pattern:
+        return "left" if self.pads_on_left else "right"
+
     def input(self, name: str) -> Input:
         return next(spec for spec in self.inputs if spec.name == name)
 
@@ -127,7 +135,8 @@ class Signature:
                     and shape[:1] == lengths.shape
                     and math.prod(shape[1:]) == max(shape[1:], default=0)
                 ):
-                    real = (np.arange(max(shape[1:])) < lengths[:, None]).reshape(shape)
+                    real = np.arange(max(shape[1:])) < lengths[:, None]
+                    real = (real[:, ::-1] if pattern == "left" else real).reshape(shape)
                 if spec.role == "ids":
                     value = _ids(spec, real, padding, pattern, rng)
                 else:

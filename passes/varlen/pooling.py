@@ -11,10 +11,11 @@ from ..ir.graph import Graph
 from ..ir.traversal import is_op, optional_input
 
 
-def pooler(graph: Graph, node: gs.Node, rows: Rows, fill: float) -> PackedRewrite | None:
+def pooler(graph: Graph, node: gs.Node, rows: Rows, fill: float, picks_last_tokens: bool) -> PackedRewrite | None:
     """The node as a pooler over packed rows, if it is one. Its `build` returns [batch, ...], not packed rows.
 
-    `fill` is the value of the node's input at padding.
+    `fill` is the value of the node's input at padding. With `picks_last_tokens`, the last column stands for the last
+    real token.
     """
     tokens = tokens_of(graph, node.inputs[0]) if node.inputs else None
     if tokens is None:
@@ -23,10 +24,12 @@ def pooler(graph: Graph, node: gs.Node, rows: Rows, fill: float) -> PackedRewrit
     if pick := pick_of(graph, node):
 
         def pool(packed: gs.Tensor) -> gs.Tensor:
-            picked = graph.add("Gather", packed, graph.add("Gather", rows.source, pick.column, axis=1), axis=0)
-            real = graph.add(
-                "Reshape", graph.add("Gather", rows.real, pick.column, axis=1), [-1, *[1] * len(tokens.rest)]
-            )
+            if picks_last_tokens and pick.column == -1:
+                row, is_real = rows.last, graph.add("Gather", rows.real, 0, axis=1)
+            else:
+                row, is_real = (graph.add("Gather", x, pick.column, axis=1) for x in (rows.source, rows.real))
+            picked = graph.add("Gather", packed, row, axis=0)
+            real = graph.add("Reshape", is_real, [-1, *[1] * len(tokens.rest)])
             return fill_padding(graph, real, picked, tokens.dtype, fill)
 
     elif fill == 0 and _sums_over_tokens(graph, node, tokens):
@@ -38,7 +41,7 @@ def pooler(graph: Graph, node: gs.Node, rows: Rows, fill: float) -> PackedRewrit
     else:
         return None
     target = [sizes[0] if len(set(sizes)) == 1 else -1 for sizes in zip(*shapes)]
-    if target.count(-1) != 1 or math.prod(target[: target.index(-1)]) != 1:
+    if not pick and (target.count(-1) != 1 or math.prod(target[: target.index(-1)]) != 1):
         return None
     if target == [-1, *tokens.rest] and len(tokens.rest) == 1:
         return PackedRewrite([(node.inputs[0], tokens)], lambda xs: [pool(xs[0])])

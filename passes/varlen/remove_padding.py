@@ -14,15 +14,16 @@ from trtfuse.plugins.ops.base import Role
 from trtfuse.plugins.ops.catalog import fused_op
 
 from ..analysis.masks import padding_of
-from ..analysis.padding_reach import Reach, reach_without_padding
+from ..analysis.padding_reach import Reach, reach_without_padding, shift_obstacle
 from ..analysis.tokens import PackedRewrite, token_wise, tokens_of
 from ..dependence.element import Source
 from ..ir.assumptions import Assumptions
-from ..ir.declined import Declined
+from ..ir.declined import Declined, PaddedAgain
 from ..ir.graph import Graph, describe_writer, origin
 from ..ir.identity import IdentityMap
 from ..ir.packing import CU_SEQLENS, MAX_SEQLEN, Packing
 from ..ir.signature import BATCH, SEQ
+from .padded_again import padded_again
 from .repack import Repacking
 
 logger = logging.getLogger(__name__)
@@ -46,6 +47,11 @@ class Removal:
     @property
     def mixes_rows(self) -> bool:
         return Source.OTHER_ROWS in self.reach.sources
+
+    @property
+    def takes_left_padding(self) -> bool:
+        """Whether packed inputs may come from a left-padded batch. It traces the graph again, so ask it once."""
+        return self.reach.premises.picks_last_tokens or shift_obstacle(self.reach) is None
 
 
 def obstacle(graph: Graph) -> str | None:
@@ -80,16 +86,29 @@ def plan_removal(graph: Graph, packed_inputs: bool) -> Removal:
 def remove_padding(graph: Graph, removal: Removal) -> None:
     nodes = [node for node in graph.nodes() if graph.is_activation(node.outputs[0])]
     work = Repacking(graph, removal.reach, removal.packing)
+    plans = _plan_nodes(graph, removal, work)
+    graph.padded_again = padded_again(graph, plans)
+    work.apply(nodes, plans)
+    graph.signature.assumes |= removal.assumes
+
+
+def would_pad_again(graph: Graph, removal: Removal) -> list[PaddedAgain]:
+    """What `remove_padding` would report. It edits nothing."""
+    found = padded_again(graph, _plan_nodes(graph, removal, Repacking(graph, removal.reach, removal.packing)))
+    graph.remove_dead_nodes()
+    return found
+
+
+def _plan_nodes(graph: Graph, removal: Removal, work: Repacking) -> IdentityMap[gs.Node, PackedRewrite]:
     plans: IdentityMap[gs.Node, PackedRewrite] = IdentityMap()
-    for node in nodes:
+    for node in graph.nodes():
         if all(tensor in removal.reach.fills for tensor in node.outputs):
             try:
                 if plan := _mixing_op(graph, node, work) or token_wise(graph, node):
                     plans[node] = plan
             except Declined as declined:
                 logger.debug("node %r stays padded: %s", origin(node.name), declined)
-    work.apply(nodes, plans)
-    graph.signature.assumes |= removal.assumes
+    return plans
 
 
 def _output_fill(reach: Reach, output: gs.Tensor) -> list[float]:

@@ -7,10 +7,11 @@ from ..analysis.masks import mask_tensor
 from ..analysis.padding_reach import Reach
 from ..analysis.probe_setup import input_levels, probe_at
 from ..analysis.row_indices import MaskedRows, Rows, fill_padding
+from ..analysis.shifts import last_column_picks
 from ..analysis.tokens import PackedRewrite, Tokens, tokens_of
 from ..analysis.views import transpose
 from ..ir.graph import Graph
-from ..ir.identity import IdentityMap
+from ..ir.identity import IdentityMap, IdentitySet
 from ..ir.packing import CU_SEQLENS, MAX_SEQLEN, Packing
 from ..ir.traversal import producer, readers
 from .pooling import pooler
@@ -21,6 +22,7 @@ class Repacking:
         padding = reach.premises.padding
         assert padding is not None
         self.graph, self.padding, self.packing, self.fills = graph, padding, packing, reach.fills
+        self.last_picks = IdentitySet(last_column_picks(graph) if reach.premises.picks_last_tokens else ())
         self.pad_ids = {padding.input: padding.value, **reach.premises.pad_ids}
         self.packed: IdentityMap[gs.Tensor, gs.Tensor] = IdentityMap()  # from a padded tensor to its packed form
         self.inputs = {tensor.name: tensor for tensor in graph.inputs if not packing or tensor.name != packing.dropped}
@@ -66,9 +68,10 @@ class Repacking:
         return tokens
 
     def _pooler(self, node: gs.Node) -> PackedRewrite | None:
-        if not node.inputs or node.inputs[0] not in self.packed:
+        picks_last_token = node in self.last_picks
+        if not picks_last_token and (not node.inputs or node.inputs[0] not in self.packed):
             return None
-        return pooler(self.graph, node, self.rows, self.fills.get(node.inputs[0], 0))
+        return pooler(self.graph, node, self.rows, self.fills.get(node.inputs[0], 0), picks_last_token)
 
     def _build(self, plan: PackedRewrite) -> list[gs.Tensor]:
         return plan.build([self._pack(tensor, tokens) if tokens else tensor for tensor, tokens in plan.reads])
