@@ -30,5 +30,7 @@ MODELS = {
             "cross-encoder", "cross-encoder/ms-marco-MiniLM-L6-v2", "AutoModelForSequenceClassification", _WITH_TYPES
         ),
         Reference("flan-t5-base", "google/flan-t5-base", "T5EncoderModel", attention="eager"),
+        Reference("modernbert", "answerdotai/ModernBERT-base", "AutoModel"),
+        Reference("smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModel"),
     )
 }

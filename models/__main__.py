@@ -25,10 +25,11 @@ def fetch(model: Reference, path: Path) -> None:
         raise Error(f"exporting needs {error.name}; install trtfuse's `export` extra") from None
     try:
         loaded = getattr(transformers, model.loader).from_pretrained(
-            model.repository, attn_implementation=model.attention
+            model.repository, attn_implementation=model.attention, dtype="float32"
         )
     except OSError as error:
         raise Error(f"cannot download {model.repository} from Hugging Face: {one_line(error, 200)}") from None
+    loaded.config.use_cache = False
     read_model(export(loaded, model.inputs)).save(path)
 
 

@@ -14,7 +14,7 @@ from ..ir.graph import Graph
 from ..ir.input_roles import cache_of, describe
 from ..ir.packing import Packing
 from ..ir.probe import NodeFails, Probe
-from ..ir.signature import BATCH, SEQ, Axis, Pattern, Signature
+from ..ir.signature import BATCH, LONGEST_RUN, SEQ, Axis, Pattern, Signature
 from ..ir.traversal import DATA_DEPENDENT, Level, Levels, ancestors
 from .sizes import may_change_past
 
@@ -209,6 +209,8 @@ def _longest(trier: _Trier, least: dict[Axis, int], most: dict[Axis, int]) -> di
         return trier.node_fails(node, _two_rows(trier.graph, capped(cap)))
 
     low, cap = min(least.values(), default=0), max(most.values(), default=0)
+    if cap > LONGEST_RUN and trier.failure(_two_rows(trier.graph, capped(LONGEST_RUN))):
+        cap = LONGEST_RUN  # past it, a probe does not check indices of [seq, seq]
     while cap > low and (failure := trier.failure(_two_rows(trier.graph, capped(cap)))):
         cap = low + bisect.bisect_left(range(low + 1, cap), True, key=functools.partial(fails, failure.node))
     return capped(cap)

@@ -22,6 +22,7 @@ from ..dependence.tracer import Tracer
 from ..ir.graph import Graph
 from ..ir.identity import ByIdentity
 from ..ir.traversal import Level, readers
+from .probe_setup import probe_at
 from .tokens import Tokens, pick_of, tokens_of
 
 
@@ -85,14 +86,21 @@ def _follow_the_position(tracer: Tracer, *tables: gs.Tensor) -> bool:
 
 def _turn_evenly(graph: Graph, cos: gs.Tensor, sin: gs.Tensor) -> bool:
     """Whether each pair is rotated, and by the same angle more at each position, up to the tables' own rounding."""
-    (cos_low, cos_high), (sin_low, sin_high) = (np.split(graph.probes[-1].value(x)[0], 2, -1) for x in (cos, sin))
+    longest = {tensor.name: graph.probes[-1].value(tensor) for tensor in graph.inputs}
+    # Each table gets a probe of its own, which does not keep the steps on the way to it.
+    (cos_low, cos_high), (sin_low, sin_high) = (
+        np.split(probe_at(graph, longest).value(table)[0].T, 2) for table in (cos, sin)
+    )
     if not (np.array_equal(cos_low, cos_high) and np.array_equal(sin_low, -sin_high)):
         return False
-    turns = cos_low.astype(np.float64) + 1j * sin_high
-    positions = np.arange(len(turns))[:, None]
-    phases = np.unwrap(np.angle(turns), axis=0)
-    angles = positions * (phases[-1] - phases[0]) / max(1, len(turns) - 1)
     halves = (half for half in (ml_dtypes.bfloat16, np.float16) if np.array_equal(cos_low.astype(half), cos_low))
-    stored = float(ml_dtypes.finfo(next(halves, np.float32)).eps)
-    allowed = 4 * (stored + np.finfo(np.float32).eps * abs(angles)) * abs(turns[0])
+    rounding = float(ml_dtypes.finfo(next(halves, np.float32)).eps)
+    return all(_is_even(x.astype(np.float64) + 1j * y, rounding) for x, y in zip(cos_low, sin_high))
+
+
+def _is_even(turns: np.ndarray, rounding: float) -> bool:
+    """`turns` has one pair's complex factor at each position. A large angle is itself rounded, in fp32."""
+    phases = np.unwrap(np.angle(turns))
+    angles = np.linspace(0, phases[-1] - phases[0], len(turns))
+    allowed = 4 * (rounding + np.finfo(np.float32).eps * abs(angles)) * abs(turns[0])
     return bool(np.all(abs(turns - turns[0] * np.exp(1j * angles)) <= allowed))

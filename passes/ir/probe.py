@@ -13,6 +13,7 @@ from trtfuse.plugins.ops.base import Operand
 from .declined import Declined
 from .evaluate import Operations
 from .identity import IdentityMap
+from .signature import LONGEST_RUN
 from .traversal import Level, Levels, ancestors, is_op, producer
 
 Shape = tuple[int, ...]
@@ -20,6 +21,7 @@ Read = Callable[[gs.Node, gs.Tensor, np.ndarray], np.ndarray]  # can change a va
 _Step = Iterator[Any]  # a generator that yields the steps it depends on. `_finish` runs them without recursion.
 _SHAPE_SIZED = 64  # an input that decides a shape has at most this many elements
 MAX_ELEMENTS = 1 << 29  # of one evaluated tensor
+_MAX_CHECKED = 2 * LONGEST_RUN**2  # elements of indices that are evaluated only to see that they fit their table
 
 
 def read_as_is(node: gs.Node, tensor: gs.Tensor, value: np.ndarray) -> np.ndarray:
@@ -64,11 +66,11 @@ class Probe:
             shape = self.shape(node.outputs[0])
             if is_op(node, "Reshape") and math.prod(shape) != math.prod(before := self.shape(node.inputs[0])):
                 raise NodeFails(node, f"cannot reshape {list(before)} to {list(shape)}")
-            if is_op(node, "Gather", "GatherElements") and self._levels.of(node.inputs[1]) < Level.ACTIVATION:
+            if is_op(node, "Gather", "GatherElements") and self._is_cheap(node.inputs[1]):
                 rows, indices = self.shape(node.inputs[0])[node.attrs.get("axis", 0)], self.value(node.inputs[1])
                 if indices.size and not -rows <= indices.min() <= indices.max() < rows:
                     raise NodeFails(node, f"index {indices.max()} is outside a table of {rows} rows")
-            if is_op(node, "GatherND") and self._levels.of(node.inputs[1]) < Level.ACTIVATION:
+            if is_op(node, "GatherND") and self._is_cheap(node.inputs[1]):
                 indices = self.value(node.inputs[1])
                 sizes = np.array(self.shape(node.inputs[0])[node.attrs.get("batch_dims", 0) :][: indices.shape[-1]])
                 if ((indices < -sizes) | (indices >= sizes)).any():
@@ -77,6 +79,13 @@ class Probe:
             raise
         except Declined:
             return
+
+    def _is_cheap(self, tensor: gs.Tensor) -> bool:
+        """Whether it is glue, and needs nothing as large as a [seq, seq] tensor of a long context."""
+        if self._levels.of(tensor) == Level.ACTIVATION:
+            return False
+        nodes = ancestors([tensor], stop=lambda read: read in self._values or is_op(read.inputs[0], "Shape", "Size"))
+        return all(math.prod(self.shape(node.outputs[0])) <= _MAX_CHECKED for node in nodes)
 
     def evaluate(
         self,
