@@ -8,6 +8,7 @@ from trtfuse.passes.analysis.padding_reach import free_axes
 from trtfuse.passes.analysis.probe_setup import DEFAULT_LONGEST, cache_refusal, probe_as, set_up_probes
 from trtfuse.passes.analysis.tokens import Tokens, tokens_of
 from trtfuse.passes.canonicalize.contrib import expand_contrib
+from trtfuse.passes.canonicalize.heads import rotary_limit
 from trtfuse.passes.canonicalize.simplify import simplify
 from trtfuse.passes.canonicalize.widen import coarsest_step, precision_of, widen
 from trtfuse.passes.ir.assumptions import Assumptions
@@ -66,6 +67,7 @@ def fuse(model: LightModel, settings: Settings, *, paddings: Sequence[Padding] =
     graph = passes.run_user_passes(Graph(surgeon), settings.before)
     passes.run(graph, "simplify", simplify)
     precision, rounding = earlier.precision if earlier else precision_of(graph), coarsest_step(graph)
+    most_positions = rotary_limit(graph)
     passes.run(graph, "expand-contrib", expand_contrib)
     passes.run(graph, "widen", lambda graph: widen(graph, output_types))
 
@@ -75,8 +77,9 @@ def fuse(model: LightModel, settings: Settings, *, paddings: Sequence[Padding] =
         probe_as(graph, padded_signature(interface), interface.packing)
     else:
         known = earlier.interface if earlier else None
+        longest = max(DEFAULT_LONGEST, longest, sizes.longest)
         # An earlier run's fusions are only known to hold up to the length that it probed.
-        set_up_probes(graph, max(DEFAULT_LONGEST, longest, sizes.longest), axis_limits(known) if known else None)
+        set_up_probes(graph, min(longest, most_positions or longest), axis_limits(known) if known else None)
         if model.empty_caches and _predicts_tokens(graph):
             raise cache_refusal(model.empty_caches[0])
         graph.signature.paddings += known.paddings if known else paddings

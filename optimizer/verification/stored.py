@@ -32,7 +32,7 @@ def verify_stored(model: LightModel, backend: Backend, settings: Settings) -> Ve
     if names != wanted or (own.packing and not interface.packing):
         raise CheckFailed(f"verification failed: the inputs are {names}, not {[spec.name for spec in own.inputs]}")
     if backend.graph is not None:
-        require_inputs_read(model.proto.graph, backend.graph, interface.packing)
+        require_inputs_read(source.model.proto.graph, backend.graph, interface.packing)
     if interface.assumes == Assumptions() and interface.paddings:
         interface = replace(interface, assumes=_assumed_by_earlier_releases(fused, interface))
     metadata = replace(backend.metadata, interface=interface)

@@ -64,7 +64,7 @@ def tokens_of(graph: Graph, tensor: gs.Tensor) -> Tokens | None:
         return None
     batch, seq = Dim(1, (BATCH,)), Dim(1, (SEQ,))
     rest = tuple(dim.factor for dim in found if dim and not dim.axes)
-    if batch not in found or seq not in found or len(rest) != len(found) - 2:
+    if batch not in found or seq not in found or len(rest) != len(found) - 2 or 0 in rest:
         return None
     return Tokens(found.index(batch), found.index(seq), rest, graph.dtype(tensor))
 
@@ -130,8 +130,6 @@ def _broadcast(graph: Graph, tensor: gs.Tensor, out: Tokens) -> tuple[gs.Tensor,
 def _layout(graph: Graph, node: gs.Node, source: Tokens, outputs: list[Tokens]) -> PackedRewrite | None:
     """The packed form of a layout op, if it takes the same columns from each token's own row."""
     picks, width = [], math.prod(source.rest)
-    if not width or not all(math.prod(tokens.rest) for tokens in outputs):
-        return None
     for output, tokens in zip(node.outputs, outputs):
         columns = None
         for probe in graph.probes[:2]:

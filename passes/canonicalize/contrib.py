@@ -28,7 +28,7 @@ def expand_contrib(graph: Graph) -> None:
         return
     feed = [(t, np.ones([dim if isinstance(dim, int) else _SIZE for dim in t.shape], t.dtype)) for t in graph.inputs]
     levels = Levels((tensor, Level.ACTIVATION if value.dtype.kind == "f" else Level.IDS) for tensor, value in feed)
-    graph.probes = [Probe(feed, levels, graph.operations)]
+    graph.levels, graph.probes = levels, [Probe(feed, levels, graph.operations)]
     for node in nodes:
         graph.rewrite([node], _expand, next((f for word, f in _FAMILIES.items() if word in node.op), "FullyConnected"))
     graph.probes = []

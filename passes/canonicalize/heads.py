@@ -50,3 +50,9 @@ def cap_scores(graph: Graph, scores: gs.Tensor, softcap: float) -> gs.Tensor:
 def holds_a_past(graph: Graph, cache: gs.Tensor | None) -> bool:
     """Whether an op's cache input is given, and is not empty."""
     return cache is not None and any(0 not in shape for shape in graph.shapes(cache))
+
+
+def rotary_limit(graph: Graph) -> int | None:
+    """The fewest rows in the table of a rotary op. ONNX Runtime takes no longer sequence, whatever its positions."""
+    tables = (node.inputs[2] for node in graph.nodes() if node.op == "RotaryEmbedding")  # cos or sin, by its domain
+    return min((len(x.values) for x in tables if isinstance(x, gs.Constant) and x.values.ndim == 2), default=None)

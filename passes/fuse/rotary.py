@@ -112,6 +112,7 @@ def _fuse(graph: Graph, attention: gs.Node, tables: _Tables) -> None:
 
 def _head_norm(graph: Graph, x: TokenColumns, head_size: int) -> _Norm | None:
     """The norm that computes `x`, if each of its rows is exactly one head."""
+    x, gain = _without_gain(graph, x)
     norm, last = producer(x.tensor, *NORMS), graph.rank(x.tensor) - 1
     if norm is None or len(norm.outputs) > 1 or norm.attrs.get("axis", -1) not in (-1, last) or x.order[-1] != last:
         return None
@@ -122,8 +123,20 @@ def _head_norm(graph: Graph, x: TokenColumns, head_size: int) -> _Norm | None:
         return None
     if not all(isinstance(weight, gs.Constant) and weight.shape == (head_size,) for weight in norm.inputs[1:]):
         return None
-    weights = [weight.values[places] for weight in norm.inputs[1:]]
+    weights = [weight.values[places] * gain.reshape(places.shape) for weight in norm.inputs[1:]]
     if norm.op == "LayerNormalization" and len(weights) == 1:
         weights.append(np.zeros_like(weights[0]))
     kind: HeadNorm = "Rms" if norm.op == "RMSNormalization" else "LayerNorm"
     return _Norm(kind, norm_epsilon(norm), weights, x._replace(tensor=norm.inputs[0]))
+
+
+def _without_gain(graph: Graph, x: TokenColumns) -> tuple[TokenColumns, np.ndarray]:
+    """Take off a product with stored weights, which may differ by head. Returns the weight of each column too."""
+    product = producer(x.tensor, "Mul")
+    for inner, stored in () if product is None else (product.inputs, product.inputs[::-1]):
+        if isinstance(stored, gs.Constant) and graph.shapes(inner) == graph.shapes(x.tensor):
+            whole = np.broadcast_to(stored.values, graph.shapes(inner)[0])
+            rows = whole.transpose(x.order).reshape(-1, x.shapes[0][-1])
+            if np.all(rows == rows[0]):
+                return x._replace(tensor=inner), rows[0, x.columns]
+    return x, np.ones(len(x.columns), graph.dtype(x.tensor))

@@ -22,7 +22,7 @@ from ..ir.traversal import ELEMENTWISE, LAYOUTS, NORMS, ancestors, is_lookup, is
 _MAX_NODES = 96
 _NONE = -1
 # `table` numbers the tables, and is _NONE in an element that passes through. `x` is _NONE if there is no term.
-_TERM = np.dtype([("x", np.int64), ("table", np.int16), ("entry", np.int64), ("factor", np.float64)])
+_TERM = np.dtype([("x", np.int32), ("table", np.int32), ("entry", np.int32), ("factor", np.float32)])
 _NO_TERM = np.array((_NONE, _NONE, 0, 0), _TERM)
 _PARTS = ELEMENTWISE | LAYOUTS | {"Concat", "Expand", "Tile"}
 
@@ -108,14 +108,24 @@ def _rotated_tensor(graph: Graph, operand: gs.Tensor) -> gs.Tensor:
             inside.update(reads)
     if len(scaled) < 2:
         raise NothingToFuse("it is not rotated")
-    x = scaled[0]
-    while (node := producer(x)) is not None:
-        reads = [read for read in node.inputs if read.name and graph.is_activation(read)]
-        is_scaled = is_op(node, "Mul", "Div") and any(graph.scalar(read) for read in node.inputs)
-        if not (is_move(graph, node) or is_op(node, "Neg") or is_scaled):
-            break
-        x = reads[0]
-    return x
+    origins = [_origin_of(graph, tensor) for tensor in scaled]  # a gain before the rotation may be among them
+    return max(origins, key=lambda x: sum(other is x for other in origins))
+
+
+def _origin_of(graph: Graph, tensor: gs.Tensor) -> gs.Tensor:
+    """The earliest tensor that has all of this one's elements, up to a constant factor."""
+
+    def is_computed(read: gs.Tensor) -> bool:
+        node = read.inputs[0]
+        is_scaled = is_op(node, "Mul", "Div") and any(graph.scalar(x) for x in node.inputs)
+        return not (graph.is_activation(read) and (is_move(graph, node) or is_op(node, "Neg") or is_scaled))
+
+    origins: IdentityMap[gs.Tensor, gs.Tensor] = IdentityMap()
+    for node in ancestors([tensor], stop=is_computed):
+        found = list(IdentitySet(origins.get(x, x) for x in node.inputs if x.name and graph.is_activation(x)))
+        if len(found) == 1:
+            origins.update((output, found[0]) for output in node.outputs)
+    return origins.get(tensor, tensor)
 
 
 class _Expansion:
@@ -148,8 +158,9 @@ class _Expansion:
             arrays.append(indices(self.probe, tensor) + start)
             start += arrays[-1].size
         arguments = [self.probe.value(tensor) if tensor.name else None for tensor in node.inputs[len(data) :]]
-        joined = np.concatenate([self.terms[tensor].reshape(-1, 2) for tensor in data])
-        return [joined[taken] for taken in self.graph.operations.of(node).run([*arrays, *arguments])]
+        rows = [self.terms[tensor].reshape(-1, 2) for tensor in data]
+        joined = np.concatenate(rows) if len(rows) > 1 else rows[0]
+        return [joined.take(taken, axis=0) for taken in self.graph.operations.of(node).run([*arrays, *arguments])]
 
     def _computed(self, node: gs.Node) -> np.ndarray:
         shape = self.probe.shape(node.outputs[0])

@@ -13,7 +13,7 @@ from trtfuse.plugins.ops.base import Role
 from trtfuse.plugins.ops.catalog import fused_op
 
 from .signature import BATCH, Axis, Input, InputRole
-from .traversal import COMPARISONS, LAYOUTS, downstream, is_lookup, is_op, producer
+from .traversal import COMPARISONS, LAYOUTS, ancestors, downstream, is_lookup, is_op, producer
 
 _PRODUCTS = ("MatMul", "Gemm", "Einsum", "Conv", "MatMulInteger", "LayerNormalization", "RMSNormalization")
 _MAX_MARKS = 32  # of one constant
@@ -45,26 +45,39 @@ def cache_of(tensor: gs.Variable) -> Cache | None:
     """The input as a cache, if it is [batch, heads, past, head_size] keys or values, which attention extends."""
     if len(tensor.shape or ()) != 4 or tensor.dtype is None or np.dtype(tensor.dtype).kind in "iub":
         return None
-    for node, read in downstream(tensor, _casts):
+    for node, read in downstream(tensor, _passes_on):
         first = _FIRST_CACHE_INPUT.get((node.domain or "", node.op), len(node.inputs))
         for place, past in enumerate(node.inputs[first : first + 2]):
             if past is read:
                 return Cache(2, _names_of(node.outputs[1 + place : 2 + place]))
-        is_first = is_op(node, "Concat") and node.inputs[0] is read
+        is_first = is_op(node, "Concat") and node.inputs[0] is read and not _passes_on(node, read)
         if is_first and (axis := node.attrs["axis"] % 4) and not isinstance(tensor.shape[axis], int):
             onward = downstream(node.outputs[0], lambda reader, _: not reader.domain)
-            if any(is_op(reader, "Softmax") or reader.op.endswith("Attention") for reader, _ in onward):
+            if any(_attends(reader) for reader, _ in onward):
                 return Cache(axis, _names_of(node.outputs))
     return None
 
 
-def _casts(node: gs.Node, read: gs.Tensor) -> bool:
+def _attends(node: gs.Node) -> bool:
+    """Whether the node is attention's softmax, its product with V, or the whole of it."""
+    if is_op(node, "MatMul"):
+        steps = ancestors(node.inputs[:1], stop=lambda tensor: is_op(tensor.inputs[0], *_PRODUCTS))
+        return any(is_op(step, "Softmax") for step in steps)
+    return is_op(node, "Softmax") or node.op.endswith("Attention")
+
+
+def _passes_on(node: gs.Node, read: gs.Tensor) -> bool:
+    """Whether the node gives `read` again, in any type. Exporters also append it to an empty constant."""
+    if is_op(node, "Concat"):
+        return all(x is read or (isinstance(x, gs.Constant) and not x.values.size) for x in node.inputs)
     return is_op(node, "Cast", "Identity")
 
 
 def _names_of(tensors: list[gs.Tensor]) -> list[str]:
     """Their names, and those of their copies in any type."""
-    copies = [node.outputs[0] for tensor in tensors for node, read in downstream(tensor, _casts) if _casts(node, read)]
+    copies = [
+        node.outputs[0] for tensor in tensors for node, read in downstream(tensor, _passes_on) if _passes_on(node, read)
+    ]
     return [tensor.name for tensor in (*tensors, *copies)]
 
 

@@ -9,6 +9,7 @@ import onnx_graphsurgeon as gs
 
 from trtfuse.errors import one_line
 from trtfuse.plugins.ops.base import Operand
+from trtfuse.plugins.ops.catalog import fused_op
 
 from .declined import Declined
 from .evaluate import Operations
@@ -75,6 +76,9 @@ class Probe:
                 sizes = np.array(self.shape(node.inputs[0])[node.attrs.get("batch_dims", 0) :][: indices.shape[-1]])
                 if ((indices < -sizes) | (indices >= sizes)).any():
                     raise NodeFails(node, f"an index is outside a table of sizes {sizes.tolist()}")
+            given = op.bind(node.inputs) if (op := fused_op(node.domain, node.op)) else {}
+            if "mask" in given and self.shape(given["mask"]) != self.shape(given["k"])[:2]:
+                raise NodeFails(node, "its mask and its keys differ in size")
         except NodeFails:
             raise
         except Declined:

@@ -4,6 +4,7 @@ import onnx
 import pytest
 
 import trtfuse
+from tests.support.embedders import embedder
 from tests.support.encoders import encoder
 from tests.support.examples import COUNTS
 
@@ -96,3 +97,32 @@ def test_lost_packing_fails_with_the_node(cli, tmp_path):
         assert ("through ReduceMean node" in outcome.out) == bool(status)
     with pytest.raises(trtfuse.CheckFailed, match="cannot remove padding"):
         trtfuse.check(tmp_path / "m.onnx", tmp_path / "c.json", varlen="packed")
+
+
+BEFORE_ROTARY = {"FusedAttention": 2, "EmbedNorm": 1, "SkipNorm": 4, "FullyConnected": 12}
+
+
+@pytest.mark.parametrize("changes", [{}, {"rotation": ""}], ids=["rotary", "grouped"])
+def test_a_count_that_fell_because_more_was_fused_is_a_note(changes, check):
+    status, out, _ = check(BEFORE_ROTARY, model=embedder(layers=2, **changes))
+    assert status == 0
+    assert "FullyConnected fell from 12 to 8, only because more was fused" in out
+
+
+def test_counts_from_before_attention_fused_still_pass():
+    source = embedder(layers=2, rotation="", kv_heads=4, softcap=3.0)
+    assert trtfuse.check(source, BEFORE_ROTARY | {"FusedAttention": 0}, verify=False).counts["FullyConnected"] == 8
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (embedder(layers=2), BEFORE_ROTARY | {"FullyConnected": 13}),
+        (embedder(layers=2), {"FullyConnected": 9, "Rotary": 2}),
+        (embedder(layers=1), {"FullyConnected": 12}),
+        (encoder(layers=2), BEFORE_ROTARY),
+    ],
+)
+def test_merging_excuses_no_real_drop(source, expected):
+    with pytest.raises(trtfuse.CheckFailed, match="FullyConnected fell"):
+        trtfuse.check(source, expected, verify=False)

@@ -65,6 +65,14 @@ def assert_same_encoder(source, result, varlen="off", tolerance=1e-4):
                 assert_close(got[name], value, tolerance)
 
 
+def assert_same_in_a_session(source, result, padding, tolerance=1e-4, runtime=None, lengths=(5, 2, 14), seq=15):
+    """`load` gives the source's outputs on a batch that is padded in this way."""
+    inputs, real = feed(source, lengths, seq, padding)
+    got = trtfuse.load(result, runtime).run(inputs)
+    for name, value in run(source, inputs).items():
+        assert_close(*((x[real] if value.ndim == 3 else x) for x in (got[name], value)), tolerance)
+
+
 def assert_same_on_noise(source, result):
     rng, sizes = np.random.default_rng(1), {"b": 2, "s": 6, "t": 9}
     shapes = {

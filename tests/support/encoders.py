@@ -74,7 +74,7 @@ def feed(model, lengths=(5, 2, 9), seq=9, padding="right"):
     if padding == "holes":
         real &= np.arange(seq) % 3 != 1
     given = {"ids": np.random.default_rng(seq).integers(1, VOCAB, real.shape) * real}
-    given |= {"mask": real.astype(np.int64), "hidden": (~real).astype(np.int64)}
+    given |= {"mask": real.astype(np.int64), "hidden": (~real).astype(np.int64), "positions": 2 * real.cumsum(1)}
     return {info.name: given[info.name] for info in model.graph.input}, real
 
 
