@@ -11,7 +11,7 @@ from trtfuse.models import MODELS
 
 
 def main(folder: Path, names: list[str]) -> None:
-    for name in names or ["minilm", "bert-base", "roberta-base", "mpnet", "flan-t5-base"]:
+    for name in names or ["minilm", "bert-base", "roberta-base", "mpnet", "flan-t5-base", "modernbert", "smollm2"]:
         for precision in ("fp32", "fp16", "bf16"):
             found = measure(MODELS[name], folder / f"{name}.onnx", precision)
             print(f"{name:13} {precision}", ", ".join(f"{key} {value:.6g}" for key, value in found.items()), flush=True)

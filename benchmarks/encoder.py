@@ -82,6 +82,10 @@ def encoder(config: Config, weights: Weights = random_weights) -> LightModel:
             {" ".join(lines)}
             last_hidden_state = Identity({x})
         }}""")
+    return with_weights(model, stored)
+
+
+def with_weights(model: onnx.ModelProto, stored: dict[str, np.ndarray]) -> LightModel:
     for name, value in stored.items():
         if value.size <= 1024:
             model.graph.initializer.append(onnx.numpy_helper.from_array(value, name))

@@ -11,7 +11,8 @@ import triton
 
 from benchmarks.gpu.checkpoint import checkpoint_row
 from benchmarks.gpu.correctness import correctness
-from benchmarks.gpu.kernels import attention_rows, norm_rows
+from benchmarks.gpu.embedders import embedder_rows
+from benchmarks.gpu.kernels import attention_rows, norm_rows, rotary_rows
 from benchmarks.gpu.large_tiles import large_tile_rows
 from benchmarks.gpu.models import model_rows
 from benchmarks.gpu.race import OURS
@@ -22,6 +23,8 @@ _TITLES = {
     "attention": "Attention",
     "large_tiles": "Attention within 48 KiB of shared memory, against tiles that take more",
     "norms": "Norms",
+    "rotary": "Rotary",
+    "embedders": "Rotary embedders: our kernels without TensorRT",
     "models": "Whole models: our kernels without TensorRT",
 }
 
@@ -42,6 +45,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--output", type=Path, default=Path("build/gpu.json"))
     parser.add_argument("--toy", action="store_true", help="tiny sizes; runs without a GPU, and then times nothing")
     parser.add_argument("--no-checkpoint", action="store_true", help="leave out the real MiniLM")
+    parser.add_argument("--only", nargs="+", choices=_TITLES, default=list(_TITLES), help="the tables to time")
     args, deadline = parser.parse_args(arguments), time.monotonic() + _PEER_SECONDS
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu" and not args.toy:
@@ -56,16 +60,18 @@ def main(arguments: list[str] | None = None) -> int:
         cosine = f", lowest token cosine {row['lowest_cosine']:.6f}" if row.get("lowest_cosine") else ""
         print(f"  {row['case']:56} {'; '.join(row['faults']) or f'ok{cosine}'}")
     write_bytes(args.output, json_bytes(report))
-    sections = [rows(device, args.toy) for rows in (attention_rows, large_tile_rows, norm_rows)]
-    sections.append(model_rows(device, args.toy, deadline))
+    sections = [rows(device, args.toy) for rows in (attention_rows, large_tile_rows, norm_rows, rotary_rows)]
+    sections += [rows(device, args.toy, deadline) for rows in (embedder_rows, model_rows)]
     for (key, title), rows in zip(_TITLES.items(), sections):
+        if key not in args.only:
+            continue
         print(title)
         for row in rows:
             print(_line(row), flush=True)
             report.setdefault(key, []).append(row)
             write_bytes(args.output, json_bytes(report))  # a run that is cut off keeps what it has
     is_wrong = any(row["faults"] for row in report["correctness"])
-    return int(is_wrong or any(OURS in row["failed"] for key in _TITLES for row in report[key]))
+    return int(is_wrong or any(OURS in row["failed"] for key in args.only for row in report[key]))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ its compile time in bounds, and gets no mask when there is no padding, which let
 
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,18 +24,20 @@ MODELS = {"BERT-base": Config(), "MiniLM": Config(6, 384, 12)}
 SHAPES = ((32, 384), (1, 128), (32, 128), (16, 512))
 PEER = "torch.compile"
 _TOLERANCE = 2e-2
+Feed = dict[str, np.ndarray]
 
 
 def model_rows(device: str, toy: bool, deadline: float) -> Iterator[dict[str, Any]]:
     torch._dynamo.config.recompile_limit = 64
     for name, config in {"toy": Config(1, 32, 2, 50)}.items() if toy else MODELS.items():
         source = encoder(config)
-        ours = {varlen: _ours(source, varlen, device) for varlen in ("off", "packed")}
-        peer = functools.cache(functools.partial(_peer, config, device))
+        ours = {varlen: our_kernels(source, varlen, device) for varlen in ("off", "packed")}
+        peer = functools.partial(_peer_call, functools.cache(functools.partial(_peer, config, device)), device)
         for batch, seq in ((2, 8),) if toy else SHAPES:
             half = np.linspace(1, seq, batch).round() if batch > 1 else np.array([seq // 2])
             for padding, lengths in (("half", half), ("no", np.full(batch, seq))):
-                row = _row(ours["packed" if padding == "half" else "off"], peer, config, lengths, seq, device, deadline)
+                kernels = ours["packed" if padding == "half" else "off"]
+                row = model_row(kernels, peer, config.vocab, lengths, seq, device, deadline)
                 targets = {((32, 384), "half"): 2.2, ((batch, seq), "no"): 1.1} if name == "BERT-base" else {}
                 yield {
                     "case": f"{name}, {batch}x{seq}, {padding} padding",
@@ -44,8 +46,8 @@ def model_rows(device: str, toy: bool, deadline: float) -> Iterator[dict[str, An
                 }
 
 
-def _ours(source: Any, varlen: str, device: str) -> TorchKernels:
-    model = light_model(trtfuse.optimize(source, "fp16", varlen, verify=False))
+def our_kernels(source: Any, varlen: str, device: str, longest: int = 512) -> TorchKernels:
+    model = light_model(trtfuse.optimize(source, "fp16", varlen, seq=(1, 1, longest), verify=False))
     metadata = read_metadata(model.proto)
     assert metadata is not None
     return TorchKernels(model, metadata, device)
@@ -63,16 +65,39 @@ def _peer(config: Config, device: str) -> Any:
     return compiled(model.embeddings, device), [compiled(layer, device) for layer in model.encoder.layer]
 
 
-def _row(
-    ours: TorchKernels, peer: Call, config: Config, lengths: np.ndarray, seq: int, device: str, deadline: float
+def _peer_call(modules: Call, device: str, feed: Feed) -> Call:
+    (embeddings, layers), real = modules(), feed["attention_mask"] == 1
+    on_device = [torch.from_numpy(feed[name]).to(device) for name in ("input_ids", "token_type_ids")]
+    mask = None if real.all() else torch.from_numpy(np.where(real, 0, -6e4)[:, None, None]).half().to(device)
+
+    def call() -> torch.Tensor:
+        x = embeddings(*on_device)
+        for layer in layers:
+            x = layer(x, mask)
+            x = x[0] if isinstance(x, tuple) else x
+        return x
+
+    return call
+
+
+def model_row(
+    ours: TorchKernels,
+    peer: Callable[[Feed], Call],
+    vocab: int,
+    lengths: np.ndarray,
+    seq: int,
+    device: str,
+    deadline: float,
 ) -> dict[str, Any]:
-    real = np.arange(seq) < lengths[:, None]
-    ids = np.random.default_rng(0).integers(1, config.vocab, real.shape) * real
-    feed = {"input_ids": ids, "attention_mask": real.astype(np.int64), "token_type_ids": 0 * ids}
+    """Times both on one batch, and compares their results."""
+    real, interface = np.arange(seq) < lengths[:, None], ours.metadata.interface
+    ids = np.random.default_rng(0).integers(1, vocab, real.shape) * real
+    arrays = {"input_ids": ids, "attention_mask": real.astype(np.int64), "token_type_ids": 0 * ids}
+    feed = {spec.name: arrays[spec.name] for spec in interface.padded_inputs or interface.inputs}
     outputs = {}
 
     def make_ours() -> Call:
-        session, packing = Session(ours), ours.metadata.interface.packing
+        session, packing = Session(ours), interface.packing
         for _ in range(3):  # as a user calls it: the third run replays the runtime's own graph
             outputs[OURS] = session.run(feed)["last_hidden_state"][real]
         return functools.partial(ours.launch_steps, ours.prepare(packing.pack(feed) if packing else feed))
@@ -80,17 +105,7 @@ def _row(
     def make_peer() -> Call:
         if time.monotonic() > deadline:
             raise TimeoutError("no time is left to compile it")
-        embeddings, layers = peer()
-        on_device = [torch.from_numpy(feed[name]).to(device) for name in ("input_ids", "token_type_ids")]
-        mask = None if real.all() else torch.from_numpy(np.where(real, 0, -6e4)[:, None, None]).half().to(device)
-
-        def call() -> torch.Tensor:
-            x = embeddings(*on_device)
-            for layer in layers:
-                x = layer(x, mask)
-                x = x[0] if isinstance(x, tuple) else x
-            return x
-
+        call = peer(feed)
         outputs[PEER] = call().float().cpu().numpy()[real]
         return call
 

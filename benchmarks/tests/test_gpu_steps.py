@@ -22,9 +22,9 @@ def test_the_whole_run_at_toy_sizes(tmp_path):
     assert main(["--toy", "--no-checkpoint", "--output", str(tmp_path / "gpu.json")]) == 0
     report = json.loads((tmp_path / "gpu.json").read_text())
     assert not any(row["faults"] for row in report["correctness"])
-    assert all(OURS in row["microseconds"] for key in ("attention", "norms", "models") for row in report[key])
+    assert all(OURS in row["microseconds"] for key in ("attention", "norms", "rotary") for row in report[key])
     assert [(len(row["microseconds"]), row["failed"]) for row in report["large_tiles"]] == [(1 + len(LARGE), {})]
-    assert all(row["error"] < 1e-2 and not row["failed"] for row in report["models"])
+    assert all(row["error"] < 1e-2 and not row["failed"] for row in report["models"] + report["embedders"])
 
 
 def test_a_large_tile_opts_in_to_its_shared_memory(machine):

@@ -1,9 +1,9 @@
 """FusedAttention  ->  ONNX Attention where TensorRT has a fused kernel for it, and plain ops where it has none.
 
 Found with TensorRT-RTX 1.7: Attention builds only in half precision, with two heads or more, without a soft cap, and
-with head sizes that are multiples of 8, from 16 to 256. It rejects `is_causal` beside a mask, and crashes when Q and K
-are one tensor. ONNX Runtime wants the mask's last two axes in full, so the mask passes through an Expand, which `build`
-takes out again for TensorRT.
+with head sizes that are multiples of 8, from 16 to 256. It rejects `softmax_precision`, and `is_causal` beside a mask,
+and crashes when Q and K are one tensor. ONNX Runtime wants the mask's last two axes in full, so the mask passes through
+an Expand, which `build` takes out again for TensorRT.
 """
 
 import functools

@@ -16,9 +16,13 @@ def rotary(
     GROUP: tl.constexpr, ROWS: tl.constexpr, BLOCK_HALF: tl.constexpr, BLOCK_REST: tl.constexpr,
 ) -> None:  # fmt: skip
     REST: tl.constexpr = HEAD_SIZE - 2 * HALF
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    # Only the pointers move by 64 bits. The offsets within a program's rows fit in 32, which saves registers.
+    first_row, row = tl.program_id(0).to(tl.int64) * ROWS, tl.arange(0, ROWS)[:, None]
+    q, k, out = q + first_row * Q_WIDTH, k + first_row * K_WIDTH, out + first_row * (HEADS + KV_HEADS) * HEAD_SIZE
+    cos, sin = cos + first_row * (2 * HALF), sin + first_row * (2 * HALF)
+    in_rows = row < rows - tl.program_id(0) * ROWS
     column, later = tl.arange(0, BLOCK_HALF)[None, :], 2 * HALF + tl.arange(0, BLOCK_REST)[None, :]
-    in_half, in_rest = (row < rows) & (column < HALF), (row < rows) & (later < HEAD_SIZE)
+    in_half, in_rest = in_rows & (column < HALF), in_rows & (later < HEAD_SIZE)
     angle = row * (2 * HALF) + column
     cos_low, cos_high = tl.load(cos + angle, in_half, other=0.0), tl.load(cos + angle + HALF, in_half, other=0.0)
     sin_low, sin_high = tl.load(sin + angle, in_half, other=0.0), tl.load(sin + angle + HALF, in_half, other=0.0)

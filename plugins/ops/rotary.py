@@ -131,8 +131,8 @@ class Rotary(PluginOp):
         q, k, cos, *_ = inputs
         rows, half, all_heads = product(q.shape[:-1]), cos.shape[-1] // 2, attrs["heads"] + attrs["kv_heads"]
         rest = attrs["head_size"] - 2 * half
-        # A thread takes one 16-byte load of each part of a head, and keeps its angles for a few heads.
-        block_rows = max(1, 1024 // power_of_two(max(half, rest, 8)))
+        # A thread takes one 16-byte load of each half and up to two of the rest, and keeps its angles for a few heads.
+        block_rows = max(1, 1024 // power_of_two(max(half, rest // 2, 8)))
         group = next(count for count in (4, 3, 2, 1) if all_heads % count == 0)
         constants = {name.upper(): attrs[name] for name in self.attributes}
         constants |= {"Q_WIDTH": q.shape[-1], "K_WIDTH": k.shape[-1], "HALF": half, "GROUP": group, "ROWS": block_rows}
