@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from trtfuse.passes.ir.signature import Padding
 from trtfuse.plugins.ops.base import DOMAIN
 
-from .compiler.narrowing import narrowed_names
+from .compiler.narrowing import names_matching, narrowed_names
+from .compiler.pass_list import PASS_NAMES
 from .compiler.pipeline import compile_model, finish, fuse, narrow, unpad
 from .compiler.stages import Compiled, Peaks, Source
 from .errors import CheckFailed
@@ -71,16 +72,22 @@ def _with_nodes_in_fp32(
 ) -> Compiled:
     """Compile again in half precision, with the nodes kept in fp32 that it takes to pass verification."""
     model, quiet = reference.source.model, replace(settings, dump=None)
-    names = narrowed_names(unpad(fuse(model, quiet, paddings=paddings), quiet).fused.graph)
+    # Each try starts from the fused fp32 model, since fusing is the slowest stage.
+    in_fp32 = compile_model(model, replace(quiet, precision="fp32", target="plugin", keep_fp32=()), paddings=paddings)
+    names, precision = narrowed_names(in_fp32.graph), settings.precision or reference.source.precision
+    asked_for = names_matching(in_fp32.graph, settings.keep_fp32)
+    fused_already = replace(
+        quiet, precision=precision, keep_fp32=asked_for, skip=PASS_NAMES, before=(), after=(), samples=None
+    )
     failed, tries = [mismatch], itertools.count(1)
 
-    def compiled_with(kept: list[str], settings: Settings) -> Compiled:
+    def compiled_with(kept: list[str], start: LightModel, settings: Settings) -> Compiled:
         settings = replace(settings, keep_fp32=(*settings.keep_fp32, *kept))
-        return finish(narrow(unpad(fuse(model, settings, paddings=paddings), settings), settings, peaks), settings)
+        return finish(narrow(unpad(fuse(start, settings, paddings=paddings), settings), settings, peaks), settings)
 
     def passes(kept: list[str]) -> bool:
         settings.progress(f"Looking for nodes to keep in fp32, try {next(tries)}", 0, 0)
-        compiled = compiled_with(kept, quiet)
+        compiled = compiled_with(kept, in_fp32.model, fused_already)
         runner, interface = GraphRunner(compiled.model), compiled.metadata.interface
         limit = _MARGIN * limit_for(reference.source, compiled.report.precision, settings.tolerance)
         for expected in (failure.expected for failure in failed if failure.expected):
@@ -94,11 +101,13 @@ def _with_nodes_in_fp32(
             raise CheckFailed(f"{failed[-1]}; keeping nodes in fp32 does not help, so --skip may find a pass at fault")
         if len(kept) > max(2, len(names) // 2):
             break
-        compiled = compiled_with(kept, settings)
+        compiled = compiled_with(kept, model, settings)
         try:
             compiled.report.verification = _verify_graph(reference, compiled, compiled.model, settings)
         except Mismatch as another:
             failed.append(another)
+            if len(kept) > max(2, len(names) // 4):  # the error is spread over the model, and more trials need more
+                break
             continue
         flags = " ".join(f"--keep-fp32 {shlex.quote(name)}" for name in kept)
         compiled.report.notes.append(f"{compiled.report.precision} failed verification without {flags}")

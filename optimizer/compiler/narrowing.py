@@ -43,6 +43,11 @@ def narrowed_names(graph: Graph) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def names_matching(graph: Graph, patterns: Collection[str]) -> list[str]:
+    """The source's names for the nodes that the `keep_fp32` patterns match."""
+    return [origin(node.name) for pattern in patterns for node in _matching(graph, pattern)]
+
+
 def _measure(graph: Graph, source: Source) -> Peaks:
     signature, packing = source.signature, graph.packing
     sizes = [(8, max(19, source.shortest)), (1, min(signature.longest or 1, LONGEST_RUN))]

@@ -129,9 +129,10 @@ def test_a_semicolon_in_a_nodes_name_does_not_become_advice():
 
 
 def test_a_decline_that_is_no_miss_is_logged(caplog):
-    body = "[turn] y = RotaryEmbedding<num_heads = 2, interleaved = 1>(x, cos, sin)"
-    inputs = "float[b, s, 8] x, float[b, s, 2] cos, float[b, s, 2] sin"
+    body = "moved = Add(x, shift)  [norm] y = LayerNormalization(moved, gamma)"
+    source = graph(f"(float[b, s, 16] x) => (float[b, s, 16] y) {{{body}}}", shift=(16,), gamma=(16,))
     with caplog.at_level(logging.DEBUG, "trtfuse"):
-        result = trtfuse.optimize(graph(f"({inputs}) => (float[b, s, 8] y) {{{body}}}", opset=23), verify=False)
-    assert (result.report.missed, ops(result.model)["RotaryEmbedding"]) == ([], 1)
-    assert "declined RotaryEmbedding node 'turn': it rotates neighbouring pairs" in caplog.text
+        result = trtfuse.optimize(source, verify=False)
+    assert (result.report.missed, ops(result.model)["LayerNormalization"]) == ([], 1)
+    assert "declined LayerNormalization node 'norm': " in caplog.text
+    assert "is broadcast, so it is no residual" in caplog.text

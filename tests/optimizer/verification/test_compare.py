@@ -40,6 +40,8 @@ def test_nodes_are_kept_in_fp32_until_half_precision_passes():
     report = trtfuse.optimize(source, "bf16").report
     assert report.notes == ["bf16 failed verification without --keep-fp32 a"]
     assert report.verification.error < 0.1
+    report = trtfuse.optimize(source, "bf16", keep_fp32=["y"]).report
+    assert [kept.tensor for kept in report.kept_fp32] == ["y", "b"]
 
 
 def test_a_fault_is_not_put_down_to_half_precision():
