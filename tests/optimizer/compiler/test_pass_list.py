@@ -27,8 +27,11 @@ def test_drawn_passes_can_be_skipped_in_any_mode(seed):
     skip = rng.choice([name for name in PASS_NAMES if name != "attention"], rng.integers(1, 6), replace=False).tolist()
     varlen, target = ("off", "inside", "packed")[seed % 3], ("plugin", "native")[seed % 2]
     report = trtfuse.explain(source, skip=skip).report
-    keeps_gemm = "expand-products" in skip and "Gemm" in (report.varlen_obstacle or "")
-    if keeps_gemm or not report.counts["FusedAttention"]:  # some spellings need an earlier pass
+    if not report.counts["FusedAttention"]:  # some spellings need an earlier pass
+        varlen = "off"
+    if varlen != "off" and "expand-products" in skip and "Gemm" in (report.varlen_obstacle or ""):
+        with pytest.raises(trtfuse.Unsupported, match="Gemm"):
+            trtfuse.optimize(source, varlen=varlen, target=target, skip=skip, verify=False)
         varlen = "off"
     result = trtfuse.optimize(source, varlen=varlen, target=target, skip=skip, verify=False)
     assert_same_encoder(source, result.model, varlen)
