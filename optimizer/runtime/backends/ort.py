@@ -71,7 +71,8 @@ class OnnxRuntime(Backend):
             tensor = light.graph.initializer.add(name=info.name, data_type=code, dims=value.shape)
             tensor.data_location = onnx.TensorProto.EXTERNAL
             tensor.external_data.add(key="location", value="in-memory")
-            plain = value.view(f"u{value.itemsize}")  # it does not know NumPy's name for bf16
+            # It ignores strides, and does not know NumPy's name for bf16.
+            plain = np.ascontiguousarray(value).view(f"u{value.itemsize}")
             self._weights[info.name] = OrtValue.ortvalue_from_numpy_with_onnx_type(plain, code)
         options = session_options()
         options.add_session_config_entry("session.force_spinning_stop", "1")  # leave the cores free between runs

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import trtfuse
-from tests.support.compare import assert_close
+from tests.support.compare import X, assert_close, graph, run
 from tests.support.encoders import feed
 from tests.support.examples import INPUTS, PACKED, RAGGED, REAL, SOURCE, WANT
 
@@ -171,3 +171,14 @@ def test_padded_lists_without_their_mask_are_refused(session):
             session.run({"ids": rows})
     for inputs in ({"ids": [[5, 6, 7], [5, 0, 7]]}, {"ids": [[5, 6, 7], [5, 6, 0]], "mask": [[1, 1, 1]] * 2}):
         assert len(session.run(inputs)["total"][1]) == 3
+
+
+def test_a_result_with_a_transposed_weight_runs_as_its_file_does():
+    source = graph(
+        X + " => (float[b, 300] y) { row = Gather<axis = 1>(x, first)  y = Gemm<transB = 1>(row, w, c) }",
+        first=np.int64(0),
+        w=(300, 8),
+        c=(300,),
+    )
+    inputs = {"x": np.random.default_rng(0).normal(size=(2, 3, 8)).astype("f")}
+    assert_close(trtfuse.load(trtfuse.optimize(source)).run(inputs)["y"], run(source, inputs)["y"])
