@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from .building.write import write_engine
 from .compiler.explain import Explanation, explain_model
@@ -10,7 +11,8 @@ from .formats.report import Verification
 from .onnx_model.read import Model
 from .optimizing import optimize_model
 from .options import Progress, Ranges, Settings, Target, TrtexecShapes, UserPass, require_choice, silent
-from .result import Result, read_source
+from .pooling import read_with_pooling
+from .result import Result
 from .runtime.backends import open_backend
 from .verification.stored import verify_stored
 
@@ -21,6 +23,7 @@ def optimize(
     varlen: str = "off",
     target: str = "plugin",
     *,
+    pooling: str | None = None,
     seq: Ranges = None,
     jit: bool = False,
     verify: bool = True,
@@ -36,17 +39,19 @@ def optimize(
     """Fuse a model, and verify the result against it. This needs no GPU and no TensorRT.
 
     Args:
-        model: An ONNX file, a folder that holds one, a Hugging Face id, an `onnx.ModelProto`, a GraphSurgeon graph,
-            a `torch.onnx.ONNXProgram` or a `Result`. It is never modified.
+        model: An ONNX file, a model's folder, a Hugging Face id, an `onnx.ModelProto`, a GraphSurgeon graph, a
+            `torch.onnx.ONNXProgram` or a `Result`. It is never modified. A checkpoint with no ONNX file is exported.
         precision: "fp32", "fp16" or "bf16". None keeps the source's.
         varlen: "off" keeps the padding, "inside" removes it within the graph, and "packed" takes packed inputs.
         target: "plugin" keeps the fused ops, and "native" lowers them to standard ops.
+        pooling: Make `sentence_embedding` the only output: "mean", "cls", "last", "max", or "auto" to follow the
+            repository's sentence-transformers modules. None keeps the outputs.
         seq: Sequence lengths, as "MIN:OPT:MAX" or a tuple. Give it if you need more than 512 tokens.
         jit: Launch the plugins from Python, instead of embedding their kernels in the engine.
         verify: Compare the result's outputs with the source's.
         tolerance: The largest error that passes, as a fraction of an output's range. None is 1e-4 for fp32, 0.02 for
             fp16 and 0.1 for bf16.
-        samples: Your own inputs, as an `.npz` or JSON Lines file, for verification and for measuring fp16 ranges.
+        samples: Your own inputs, as a text, JSON Lines or `.npz` file, for verification and for measuring fp16 ranges.
         keep_fp32: Names, op types or glob patterns of the nodes to keep in fp32.
         skip: Names of passes to leave out.
         before: Your own passes, to run on the source. Each edits a GraphSurgeon graph in place.
@@ -64,7 +69,7 @@ def optimize(
     """
     require_choice("target", target, Target)
     settings = Settings.from_arguments(locals())
-    return optimize_model(read_source(model), settings).result
+    return optimize_model(read_with_pooling(model, settings), settings).result
 
 
 def build(
@@ -74,6 +79,7 @@ def build(
     varlen: str = "off",
     target: str | None = None,
     *,
+    pooling: str | None = None,
     batch: Ranges = None,
     seq: Ranges = None,
     tokens: Ranges = None,
@@ -111,7 +117,7 @@ def build(
         gpus: The GPUs for TensorRT-RTX to build for, such as `["sm_89"]`.
         workspace: The builder's limit on scratch memory, in bytes or as a size such as "2G".
         timing_cache: A file in which full TensorRT keeps its timings between builds.
-        jit, verify, tolerance, samples, keep_fp32, skip, before, after, dump, progress: As in `optimize`.
+        pooling, jit, verify, tolerance, samples, keep_fp32, skip, before, after, dump, progress: As in `optimize`.
 
     Returns:
         The engine's graph, its report and its path. `load` runs it.
@@ -123,7 +129,7 @@ def build(
         Error: The model or an argument is invalid.
     """
     settings = Settings.from_arguments(locals(), target=target or None)
-    return write_engine(read_source(model), output, settings)
+    return write_engine(read_with_pooling(model, settings), output, settings)
 
 
 def verify(
@@ -131,6 +137,7 @@ def verify(
     result: Model,
     runtime: str | None = None,
     *,
+    pooling: str | None = None,
     samples: PathLike | None = None,
     tolerance: float | None = None,
 ) -> Verification:
@@ -140,7 +147,8 @@ def verify(
         source: The original model, in any form that `optimize` takes.
         result: A fused model, an engine file or a `Result`, as in `load`.
         runtime: "onnxruntime", "kernels" or "tensorrt". The default is as in `load`.
-        samples: Your own inputs, as an `.npz` or JSON Lines file, to try besides the generated ones.
+        pooling: The head to give the source, as in `optimize`. None takes the one that the result records.
+        samples: Your own inputs, as a text, JSON Lines or `.npz` file, to try besides the generated ones.
         tolerance: As in `optimize`.
 
     Returns:
@@ -151,11 +159,17 @@ def verify(
     """
     settings = Settings.from_arguments(locals())
     with contextlib.closing(open_backend(result, runtime, exact=True)) as backend:
-        return verify_stored(read_source(source), backend, settings)
+        settings = replace(settings, pooling=pooling or backend.metadata.pooling)
+        return verify_stored(read_with_pooling(source, settings), backend, settings)
 
 
 def explain(
-    model: Model, *, skip: Collection[str] = (), before: Sequence[UserPass] = (), after: Sequence[UserPass] = ()
+    model: Model,
+    *,
+    pooling: str | None = None,
+    skip: Collection[str] = (),
+    before: Sequence[UserPass] = (),
+    after: Sequence[UserPass] = (),
 ) -> Explanation:
     """Find out what fuses in each layer, what does not and why, and whether the model packs.
 
@@ -163,10 +177,10 @@ def explain(
 
     Args:
         model: The source, in any form that `optimize` takes.
-        skip, before, after: As in `optimize`.
+        pooling, skip, before, after: As in `optimize`.
 
     Returns:
         The `layers` and the `report`. Print it to get the text of `trtfuse explain`.
     """
     settings = Settings.from_arguments(locals())
-    return explain_model(read_source(model), settings)
+    return explain_model(read_with_pooling(model, settings), settings)

@@ -25,9 +25,10 @@ def compare_speed(model: LightModel, settings: Settings, runs: int) -> dict[str,
     signature, ranges = fused.source.signature, ProfileSpec(settings).ranges
     count = next(iter(ranges["batch"]), DEFAULT_BATCH).usual
     if settings.samples:
-        traffic = Traffic.from_samples(signature, settings.samples, count)
+        traffic = Traffic.from_samples(fused.source, settings.samples, count)
     else:
         traffic = Traffic.drawn(signature, count, next(iter(ranges["seq"]), default_seq(signature.longest)))
+    model = replace(model, is_for_text=False)  # so that it gets no profile beyond the lengths that are timed
     settings = replace(settings, samples=None)  # they choose the batches to time, and are not for verification
 
     with tempfile.TemporaryDirectory(prefix="trtfuse-") as folder:

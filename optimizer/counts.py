@@ -25,7 +25,7 @@ from .onnx_model.light_model import LightModel
 from .onnx_model.read import Model
 from .optimizing import optimize_model
 from .options import Settings, UserPass
-from .result import read_source
+from .pooling import read_with_pooling
 from .text_files import parse_json, read_text
 
 _PROJECTIONS = FullyConnected.family
@@ -77,6 +77,7 @@ def check(
     *,
     update: bool = False,
     varlen: str = "off",
+    pooling: str | None = None,
     verify: bool = True,
     tolerance: float | None = None,
     before: Sequence[UserPass] = (),
@@ -89,7 +90,7 @@ def check(
         expect: A counts file, or a mapping such as `{"FusedAttention": 12}`. A family left out is not checked.
         update: Write the counts that were found into the counts file, and do not fail on them.
         varlen: With "packed" or "inside", also fail if padding cannot be removed in that way.
-        verify, tolerance, before, after: As in `optimize`.
+        pooling, verify, tolerance, before, after: As in `optimize`.
 
     Returns:
         The report, with the counts that were found.
@@ -117,7 +118,7 @@ def compare_counts(
         expected = {}
     else:
         expected = read_counts(expect, may_be_empty=update)
-    source = read_source(model)
+    source = read_with_pooling(model, settings)
     if update and not isinstance(expect, Mapping):
         require_writable(expect, *source.paths)
     try:

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
 from .errors import Error
 
 PathLike = str | os.PathLike[str]
@@ -37,6 +39,10 @@ def write_bytes(path: PathLike, data: bytes) -> None:
 
 def json_bytes(value: Any) -> bytes:
     return (json.dumps(value, indent=2, allow_nan=False) + "\n").encode()
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("TRTFUSE_CACHE") or platformdirs.user_cache_path("trtfuse"))
 
 
 def require_writable(path: PathLike, *inputs: object) -> None:

@@ -16,7 +16,7 @@ from .compiler.pipeline import compile_model, finish, fuse, narrow, unpad
 from .compiler.stages import Compiled, Peaks, Source
 from .errors import CheckFailed
 from .formats.metadata import Metadata
-from .formats.profiles import ProfileSpec
+from .formats.profiles import ProfileSpec, for_whole_texts
 from .formats.report import Verification
 from .onnx_model.cpu_runner import GraphRunner, RunFailed
 from .onnx_model.light_model import LightModel
@@ -46,6 +46,7 @@ class Optimized:
 
 def optimize_model(model: LightModel, settings: Settings, *, paddings: Sequence[Padding] = ()) -> Optimized:
     """`paddings` is as in `fuse`. Raises `CheckFailed` if the graph differs from the source."""
+    settings = for_whole_texts(settings, model.default_length)
     settings.progress("Fusing", 0, 0)
     compiled = compile_model(model, settings, paddings=paddings)
     result = compiled.model

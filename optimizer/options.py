@@ -13,6 +13,7 @@ Precision = Literal["fp32", "fp16", "bf16"]
 Varlen = Literal["off", "inside", "packed"]
 Target = Literal["plugin", "native"]
 BuildTarget = Literal["plugin", "native", "fastest"]
+Pooling = Literal["auto", "mean", "cls", "last", "max"]
 Runtime = Literal["onnxruntime", "kernels", "tensorrt"]
 ServerBackend = Literal["tensorrt", "python"]
 
@@ -35,6 +36,7 @@ class Settings:
     varlen: str = "off"
     pack_if_possible: bool = False  # try varlen "packed" first. It is what `deploy` does when it is given no varlen.
     target: str | None = None  # None is "plugin" for a graph, and the first that works for an engine
+    pooling: str | None = None
     jit: bool = False
     keep_fp32: Collection[str] = ()
     skip: Collection[str] = ()
@@ -76,6 +78,8 @@ class Settings:
         require_choice("varlen", self.varlen, Varlen)
         if self.target is not None:
             require_choice("target", self.target, BuildTarget)
+        if self.pooling is not None:
+            require_choice("pooling", self.pooling, Pooling)
         if self.tolerance is not None:
             object.__setattr__(self, "tolerance", _checked_tolerance(self.tolerance))
         if self.jit and self.target == "native":

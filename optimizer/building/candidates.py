@@ -137,9 +137,8 @@ class Candidates:
         facts, self.timings = run_builder(model, job, path, self.timings, settings.progress)
         described = describe_engine(path, metadata, job, facts, settings.jit)
         metadata_path(path).write_bytes(json_bytes(described.to_dict()))
-        report = replace(
-            graph.result.report, engine=described.to_dict(), built=name, notes=[*graph.result.report.notes]
-        )
+        engine = {key: value for key, value in described.to_dict().items() if key != "text"}  # it is megabytes long
+        report = replace(graph.result.report, engine=engine, built=name, notes=[*graph.result.report.notes])
         not_run = self.toolchain.why_not_run() if gpu_arch() else None
         if self._runs_engines:
             try:

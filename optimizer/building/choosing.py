@@ -49,13 +49,14 @@ def first_that_works(candidates: Candidates, target: str | None) -> Built:
 def fastest(candidates: Candidates, with_plugins: bool) -> Built:
     """Build, verify and time every candidate, and return the fastest. The report's `race` has all the times."""
     settings = candidates.settings
-    signature = analyse(candidates.source, settings).source.signature
+    source = analyse(candidates.source, settings).source
+    signature = source.signature
     engines, notes = build_all(candidates, signature, with_plugins)
     profiles = _axis_ranges(engines[-1])
     if settings.samples is None:
         traffic = Traffic.at_usual_shapes(signature, profiles)
     else:
-        traffic = Traffic.from_samples(signature, settings.samples, profiles[0].get("batch", DEFAULT_BATCH).usual)
+        traffic = Traffic.from_samples(source, settings.samples, profiles[0].get("batch", DEFAULT_BATCH).usual)
     found = race(sessions_of(engines), traffic, _RUNS_A_BATCH * len(traffic.feeds), settings.progress)
     found["notes"][:0] = notes
 

@@ -14,6 +14,7 @@ from trtfuse.plugins.launch.gpu import gpu_arch
 
 from ..compiler.infer_interface import axis_name
 from ..compiler.samples import Feed, read_samples
+from ..compiler.stages import Source
 from ..errors import Error
 from ..files import PathLike
 from ..formats.profiles import Range
@@ -35,8 +36,9 @@ class Traffic:
     feeds: list[Feed]
 
     @classmethod
-    def from_samples(cls, signature: Signature, path: PathLike, batch: int) -> "Traffic":
-        return cls(signature, read_samples(path, signature, batch)[:_MOST_SAMPLE_BATCHES])
+    def from_samples(cls, source: Source, path: PathLike, batch: int) -> "Traffic":
+        feeds = read_samples(path, source.signature, source.text, source.takes_pairs, batch)
+        return cls(source.signature, feeds[:_MOST_SAMPLE_BATCHES])
 
     @classmethod
     def drawn(cls, signature: Signature, batch: int, seq: Range) -> "Traffic":

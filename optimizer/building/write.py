@@ -9,6 +9,7 @@ from ..errors import Error, Unsupported
 from ..files import PathLike, replacing, require_writable, write_bytes
 from ..formats.distributions import FULL
 from ..formats.engine_metadata import metadata_path
+from ..formats.profiles import for_whole_texts
 from ..onnx_model.light_model import LightModel
 from ..options import Settings
 from ..result import Result
@@ -26,6 +27,7 @@ def require_buildable(toolchain: Toolchain, target: str | None) -> None:
 
 def write_engine(source: LightModel, output: PathLike, settings: Settings, *, races_plugins: bool = True) -> Result:
     """Write the engine and its metadata. Without `races_plugins`, target "fastest" leaves the plugin engine out."""
+    settings = for_whole_texts(settings, source.default_length)
     toolchain, timing_cache = find_toolchain(parse_gpus(settings.gpus)), settings.timing_cache
     target = settings.target or ("plugin" if settings.jit else None)
     require_buildable(toolchain, target)

@@ -30,19 +30,23 @@ def options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True)] = False,
     verbose: flags.Verbose = False,
 ) -> None:
-    """Turn a transformer's ONNX file into a fused, padding-free, verified TensorRT engine.
+    """Turn a transformer's checkpoint or ONNX file into a fused, padding-free, verified TensorRT engine.
 
     Exit status: 0 done, 1 a check or verification failed, 2 bad usage or input, 3 the build failed.
     """
 
 
-def _read(model: str, writes: list[str | None], reads: str | None = None) -> Any:
+def _read(model: str, settings: Settings, writes: list[str | None], reads: str | None = None) -> Any:
     """Read the model, and check that no output would overwrite an input or another output."""
-    from ..onnx_model.read import read_model
+    from ..pooling import read_with_pooling
 
-    source, paths = read_model(model), [path for path in writes if path is not None]
-    for index, path in enumerate(paths):
-        require_writable(path, *source.paths, reads, *paths[:index])
+    paths = [path for path in writes if path is not None]
+    for index, path in enumerate(paths):  # before an export takes its time
+        require_writable(path, reads, *paths[:index])
+    with progress_bar() as progress:
+        source = read_with_pooling(model, replace(settings, progress=progress))
+    for path in paths:
+        require_writable(path, *source.paths)
     return source
 
 
@@ -67,6 +71,7 @@ def build(
     precision: flags.Precision = None,
     varlen: flags.Varlen = "off",
     target: flags.BuildTarget = None,
+    pooling: flags.Pooling = None,
     batch: flags.Batch = None,
     seq: flags.Seq = None,
     tokens: flags.Tokens = None,
@@ -90,7 +95,7 @@ def build(
     from ..building.write import write_engine
 
     settings = _settings(locals(), precision=precision or "fp16")
-    source = _read(model, [output, f"{output}.json", report, timing_cache], samples)
+    source = _read(model, settings, [output, f"{output}.json", report, timing_cache], samples)
     with progress_bar() as progress:
         result = write_engine(source, output, replace(settings, progress=progress))
     _finish(result, output, report)
@@ -105,6 +110,7 @@ def optimize(
     precision: flags.Precision = None,
     varlen: flags.Varlen = "off",
     target: flags.Target = None,
+    pooling: flags.Pooling = None,
     seq: flags.Seq = None,
     jit: flags.Jit = False,
     samples: flags.Samples = None,
@@ -120,7 +126,7 @@ def optimize(
     from ..optimizing import optimize_model
 
     settings = _settings(locals())
-    source = _read(model, [output, report], samples)
+    source = _read(model, settings, [output, report], samples)
     with progress_bar() as progress:
         result = optimize_model(source, replace(settings, progress=progress)).result
         result.save(output)
@@ -133,6 +139,7 @@ def check(
     expect: flags.Expect,
     update: flags.Update = False,
     varlen: flags.CheckedVarlen = "off",
+    pooling: flags.Pooling = None,
     report: flags.Report = None,
     tolerance: flags.Tolerance = None,
     no_verify: flags.NoVerify = False,
@@ -144,7 +151,9 @@ def check(
     from .summary import say_comparison
 
     settings = _settings(locals())
-    comparison = compare_counts(_read(model, [report], expect), expect, settings, update=update)
+    comparison = compare_counts(
+        _read(model, settings, [report], expect), expect, replace(settings, pooling=None), update=update
+    )
     if report is not None:
         comparison.report.save(report)
     say_comparison(comparison, expect)
@@ -156,6 +165,7 @@ def check(
 def explain(
     model: flags.Model,
     html: flags.Html = None,
+    pooling: flags.Pooling = None,
     skip: flags.Skip = None,
     report: flags.Report = None,
     verbose: flags.Verbose = False,
@@ -164,7 +174,7 @@ def explain(
     from .html_report import page
     from .summary import say_explanation
 
-    explanation = trtfuse.explain(_read(model, [html, report]), skip=skip or ())
+    explanation = trtfuse.explain(_read(model, Settings(pooling=pooling), [html, report]), skip=skip or ())
     if html is not None:
         write_bytes(html, page(Path(model).name, explanation.layers, explanation.report).encode())
     if report is not None:
@@ -177,6 +187,7 @@ def verify(
     source: flags.Model,
     result: Annotated[str, typer.Argument(help="A fused ONNX file or an engine.")],
     runtime: flags.Runtime = None,
+    pooling: flags.Pooling = None,
     samples: flags.Samples = None,
     tolerance: flags.Tolerance = None,
     verbose: flags.Verbose = False,
@@ -184,7 +195,7 @@ def verify(
     """Run a result and its source on the same inputs, and compare their outputs."""
     from .summary import verification_rows
 
-    found = trtfuse.verify(source, result, runtime, samples=samples, tolerance=tolerance)
+    found = trtfuse.verify(source, result, runtime, pooling=pooling, samples=samples, tolerance=tolerance)
     rows = verification_rows(found)
     if found.ran != "engine":
         rows.append(("Not run", "the kernels or the engine" if found.ran == "graph" else "the engine"))
@@ -196,6 +207,7 @@ def bench(
     model: flags.Model,
     precision: flags.Precision = None,
     varlen: flags.Varlen = "off",
+    pooling: flags.Pooling = None,
     batch: flags.Batch = None,
     seq: flags.Seq = None,
     samples: flags.Samples = None,
@@ -208,7 +220,7 @@ def bench(
     from .summary import say_race
 
     settings = _settings(locals())
-    source = _read(model, [report], samples)
+    source = _read(model, settings, [report], samples)
     with progress_bar() as progress:
         found = compare_speed(source, replace(settings, progress=progress), runs)
     if report is not None:
@@ -225,6 +237,7 @@ def deploy(
     precision: flags.Precision = None,
     varlen: flags.AnyVarlen = None,
     target: flags.BuildTarget = None,
+    pooling: flags.Pooling = None,
     gpus: flags.Gpus = None,
     batch: flags.Batch = None,
     seq: flags.Seq = None,
@@ -240,7 +253,7 @@ def deploy(
     from ..serving.repository import default_name, write_repository
 
     settings = _settings(locals(), varlen=varlen or "off", pack_if_possible=varlen is None)
-    source, name = _read(model, [report], samples), name or default_name(model)
+    source, name = _read(model, settings, [report], samples), name or default_name(model)
     with progress_bar() as progress:
         result, chosen = write_repository(source, output, name, backend, replace(settings, progress=progress))
     _finish(result, str(Path(output) / name), report)

@@ -13,7 +13,7 @@ def _option(*names: str, help: str, metavar: str | None = None) -> Any:
 
 
 _RANGE = "MIN:OPT:MAX"
-Model = Annotated[str, typer.Argument(help="An ONNX file, a folder that holds one, or a Hugging Face id.")]
+Model = Annotated[str, typer.Argument(help="An ONNX file, a model's folder, or a Hugging Face id.")]
 Output = Annotated[str, _option("--output", "-o", help="Where to write.", metavar="PATH")]
 Precision = Annotated[options.Precision | None, _option(help="Default: fp16 for an engine, else as the source.")]
 Varlen = Annotated[
@@ -24,6 +24,9 @@ Target = Annotated[options.Target | None, _option(help="Our kernels as plugins, 
 BuildTarget = Annotated[
     options.BuildTarget | None,
     _option(help="Our kernels as plugins, standard ops only, or whichever is fastest on this GPU."),
+]
+Pooling = Annotated[
+    options.Pooling | None, _option(help="Output one embedding for each text; auto follows the repository.")
 ]
 Runtime = Annotated[options.Runtime | None, _option(help="Default: tensorrt for an engine, else onnxruntime.")]
 Backend = Annotated[options.ServerBackend | None, _option(help="Default: tensorrt with full TensorRT and a GPU.")]
@@ -45,7 +48,9 @@ Gpus = Annotated[
 Workspace = Annotated[str | None, _option(help="The builder's limit on scratch memory, such as 2G.", metavar="SIZE")]
 TimingCache = Annotated[str | None, _option(help="Read and update full TensorRT's timing cache.", metavar="FILE")]
 Jit = Annotated[bool, _option("--jit", help="Launch the plugins from Python, and do not embed them.")]
-Samples = Annotated[str | None, _option(help="Your own inputs: an .npz, or JSON Lines of ids.", metavar="FILE")]
+Samples = Annotated[
+    str | None, _option(help="Your own inputs: lines of text, JSON Lines of ids, or an .npz.", metavar="FILE")
+]
 KeepFp32 = Annotated[
     list[str] | None, _option("--keep-fp32", help="Keep matching nodes in fp32; repeatable.", metavar="PATTERN")
 ]

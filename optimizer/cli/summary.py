@@ -22,8 +22,9 @@ def say_report(report: Report, output: object) -> None:
     if report.race:
         say_race(report.race)
         say()
+    pooling = f", pooling {report.pooling}" if report.pooling else ""
     rows = [
-        ("Wrote", f"{output} ({report.precision}, varlen {report.varlen}, {report.target} target)"),
+        ("Wrote", f"{output} ({report.precision}, varlen {report.varlen}, {report.target} target{pooling})"),
         ("Nodes", f"{report.nodes_before} before, {report.nodes_after} after"),
         ("Fused", _fused(report)),
         *_labelled("Missed", _misses(report)),
@@ -31,6 +32,7 @@ def say_report(report: Report, output: object) -> None:
         *_labelled("Padded", _padded_again(report)),
         *_labelled("In fp32", _precision(report)),
         *_labelled("Assumes", ["; ".join(report.assumes)] if report.assumes else []),
+        *_labelled("Text", _text(report)),
         *_labelled("Engine", _engine(report)),
     ]
     rows += (
@@ -65,6 +67,16 @@ def _padded_again(report: Report) -> list[str]:
     if is_packed and report.target == "native" and report.built != PACKED_ATTENTION:
         lines.append("around each attention, since ONNX's Attention takes padded rows; the plugin target does not")
     return lines
+
+
+def _text(report: Report) -> list[str]:
+    if (text := report.text) is None:
+        return ["no tokenizer came with the model, so it takes token ids"] if report.pooling else []
+    line = "the tokenizer is included" + (f", and truncates at {text.truncates_at} tokens" if text.truncates_at else "")
+    if text.truncates_at and text.max_length and text.truncates_at < text.max_length:
+        line += f"; the model itself takes {text.max_length}, which --seq can ask for"
+    prompts = [f"{name} (the default)" if name == text.default_prompt else name for name in text.prompts]
+    return [line, f"prompts: {', '.join(prompts)}"] if prompts else [line]
 
 
 def _engine(report: Report) -> list[str]:

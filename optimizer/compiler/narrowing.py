@@ -51,14 +51,17 @@ def names_matching(graph: Graph, patterns: Collection[str]) -> list[str]:
 def _measure(graph: Graph, source: Source) -> Peaks:
     signature, packing = source.signature, graph.packing
     sizes = [(8, max(19, source.shortest)), (1, min(signature.longest or 1, LONGEST_RUN))]
-    feeds = [signature.feed(signature.sizes(batch, seq), "right", seed=100) for batch, seq in sizes] + source.samples
+    feeds = [signature.feed(signature.sizes(batch, seq), "right", seed=100) for batch, seq in sizes]
+    sentences = source.sentences if source.shortest <= 16 else []  # else the source takes only certain lengths
+    feeds += [*sentences, *source.samples]
     try:
         large = too_large(graph, source.model, map(packing.pack, feeds) if packing else feeds)
     except RunFailed as error:  # as with a custom op. The report says that nothing was measured.
         logger.debug("ranges were not measured, since the graph does not run: %s", error)
         return Peaks({}, None)
     peaks = {tensor.name: peak for tensor, peak in large}
-    return Peaks(peaks, "generated inputs and the samples" if source.samples else "generated inputs")
+    kinds = {"generated inputs": True, "built-in sentences": sentences, "the samples": source.samples}
+    return Peaks(peaks, " and ".join(kind for kind, is_used in kinds.items() if is_used))
 
 
 def _name(graph: Graph, tensor: gs.Tensor) -> str:

@@ -37,8 +37,9 @@ from .infer_interface import axis_limits, packed_interface, padded_interface, pa
 from .narrowing import narrow_graph
 from .pass_list import FUSION, PASS_NAMES
 from .pass_manager import PassManager
-from .samples import read_samples
+from .samples import read_samples, sentence_batches
 from .stages import Compiled, Fused, Narrowed, Peaks, Source, Unpadded
+from .text_source import describe_text, fit_text
 
 
 def compile_model(
@@ -99,6 +100,8 @@ def fuse(model: LightModel, settings: Settings, *, paddings: Sequence[Padding] =
             packable = error.with_traceback(None)
 
     sizes.check(graph.signature)
+    text, text_notes = fit_text(model, earlier, graph.signature)
+    takes_pairs = "logits" in interface.pooled_outputs
     source = Source(
         model=model,
         earlier=earlier,
@@ -107,7 +110,11 @@ def fuse(model: LightModel, settings: Settings, *, paddings: Sequence[Padding] =
         signature=graph.signature,
         shortest=shortest,
         token_outputs=token_outputs,
-        samples=[] if settings.samples is None else read_samples(settings.samples, graph.signature),
+        samples=[] if settings.samples is None else read_samples(settings.samples, graph.signature, text, takes_pairs),
+        text=text,
+        takes_pairs=takes_pairs,
+        sentences=sentence_batches(graph.signature, text, takes_pairs) if text else [],
+        notes=[*model.notes, *text_notes],
     )
     return Fused(
         source=source,
@@ -182,7 +189,7 @@ def finish(narrowed: Narrowed, settings: Settings, *, packed_attention: bool = F
         if fused_op(node.domain, node.op) and "aot" in node.attrs:
             node.attrs["aot"] = int(not settings.jit)
 
-    metadata = Metadata(narrowed.precision, unpadded.varlen, target, interface)
+    metadata = Metadata(narrowed.precision, unpadded.varlen, target, interface, source.pooling, source.text)
     model = export(graph, source.model, source.token_outputs)
     metadata.write(model.proto)
     report = Report(
@@ -199,9 +206,11 @@ def finish(narrowed: Narrowed, settings: Settings, *, packed_attention: bool = F
         kept_fp32=narrowed.kept_wide,
         ranges_from=narrowed.peaks.measured_on,
         passes=fused.passes.records,
-        notes=[*unpadded.notes, *shape_notes(source)],
+        notes=[*source.notes, *unpadded.notes, *shape_notes(source)],
         explicit_biases=graph.explicit_biases,
         padded_again=graph.padded_again,
+        pooling=source.pooling,
+        text=describe_text(source.text, source.signature, ProfileSpec(settings).longest) if source.text else None,
         assumes=assumptions_in_words(interface),
         varlen_obstacle=None if fused.varlen_applies else str(fused.packable).removeprefix(CANNOT_PACK),
     )

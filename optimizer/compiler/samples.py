@@ -1,8 +1,10 @@
-"""A user's sample inputs: an `.npz` of the source's inputs, or JSON Lines with one sequence a line."""
+"""A user's sample inputs: an `.npz` of the source's inputs, JSON Lines with one sequence a line, or plain text."""
 
 import io
+import logging
+import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +15,74 @@ from trtfuse.passes.ir.signature import BATCH, SEQ, Input, Signature
 from ..errors import Error, one_line
 from ..files import PathLike
 from ..formats.input_checks import as_input, read_sizes
+from ..formats.text_inputs import longest_text
+from ..text.sentences import SENTENCES
+from ..text.spec import TextSpec
+from ..text.tokenizing import Text, Tokenizer, as_pair, as_text
 from ..text_files import parse_json, read_text
 from .infer_interface import input_tensors
 
+logger = logging.getLogger(__name__)
+
 Feed = dict[str, np.ndarray]
 _BATCH = 8
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_JSON_IDS = re.compile(r'\s*(\[[-\d\s,.]*\]?\s*$|\{\s*")')  # also where a line of ids is cut short
 
 
-def read_samples(path: PathLike, signature: Signature, batch: int = _BATCH) -> list[Feed]:
-    """Read the file, and group its samples into batches of the source's inputs."""
-    is_archive = zipfile.is_zipfile(path) or Path(path).suffix.lower() == ".npz"
-    return _read_archive(path, signature, batch) if is_archive else _read_lines(path, signature, batch)
+def read_samples(
+    path: PathLike, signature: Signature, text: TextSpec | None = None, pairs: bool = False, batch: int = _BATCH
+) -> list[Feed]:
+    """Read the file, and group its samples into batches of the source's inputs.
+
+    With `pairs`, a tab in a line of text separates the two texts of a pair.
+    """
+    if zipfile.is_zipfile(path) or Path(path).suffix.lower() == ".npz":
+        return _read_archive(path, signature, batch)
+    content = io.StringIO(read_text(path), newline=None)  # `str.splitlines` would also split at U+2028
+    lines = {f"{path}, line {number}": line.strip("\n") for number, line in enumerate(content, 1) if line.strip()}
+    if not lines:
+        raise Error(f"{path} holds no samples; give one text, or one JSON list of ids, a line")
+    if Path(path).suffix.lower() in _JSON_SUFFIXES or all(map(_JSON_IDS.match, lines.values())):
+        values = {where: parse_json(line.strip(), where) for where, line in lines.items()}
+    elif binary := [where for where, line in lines.items() if "\0" in line]:
+        raise Error(f"{binary[0]} has a NUL byte, so it is not text; save the file as UTF-8")
+    else:
+        values = {where: line.split("\t", 1) if pairs and "\t" in line else line for where, line in lines.items()}
+    return _batches(_tokenized(values, signature, text), signature, batch, str(path))
+
+
+def sentence_batches(signature: Signature, text: TextSpec, pairs: bool) -> list[Feed]:
+    """The built-in sentences. There are none if the tokenizer or the model's inputs do not take them."""
+    texts: Sequence[Any] = [list(pair) for pair in zip(SENTENCES, reversed(SENTENCES))] if pairs else SENTENCES
+    values = {f"built-in sentence {number}": value for number, value in enumerate(texts, 1)}
+    try:
+        return _batches(_tokenized(values, signature, text), signature, _BATCH, "the built-in sentences")
+    except Error as error:
+        logger.info("left out the built-in sentences, since %s", error)
+        return []
+
+
+def _tokenized(values: Mapping[str, Any], signature: Signature, text: TextSpec | None) -> dict[str, Any]:
+    """Replace each text or pair of texts by the source's inputs. One that has no token is left out."""
+    texts: dict[str, Text] = {}
+    for where, value in values.items():
+        if isinstance(value, str):
+            texts[where] = as_text(value, where)
+        elif isinstance(value, list) and len(value) == 2 and all(isinstance(part, str) for part in value):
+            texts[where] = as_pair(value, where)
+    if not texts:
+        return dict(values)
+    if text is None:
+        advice = "text needs a tokenizer, so give the model's Hugging Face id or its folder with a tokenizer.json"
+        raise Error(f"{next(iter(texts))} must be a list of ids, and so must every line; {advice}")
+    tokenizer = Tokenizer(text, longest_text(input_tensors(signature), signature.longest), warns=False)
+    found = dict(values)
+    for where, tokens in zip(texts, tokenizer.encode(list(texts.values()), text.prompt())):
+        found[where] = {name: list(tokens.values(role)) for name, role in text.inputs.items() if role != "mask"}
+        if not tokens.ids:
+            del found[where]
+    return found
 
 
 def _checked(given: Mapping[str, Any], signature: Signature, where: str) -> Feed:
@@ -59,20 +118,18 @@ def _read_archive(path: PathLike, signature: Signature, batch: int) -> list[Feed
     return [feed | {name: feed[name].take(chosen, axis) for name, axis in axes.items()} for chosen in rows]
 
 
-def _read_lines(path: PathLike, signature: Signature, batch: int) -> list[Feed]:
+def _batches(values: Mapping[str, Any], signature: Signature, batch: int, file: str) -> list[Feed]:
+    """`values` has the JSON value of each sample, by where it is."""
     words = max((spec for spec in signature.inputs if spec.role == "ids"), key=lambda spec: spec.limit, default=None)
     if words is None or any(spec.role == "data" or set(spec.dims[1:]) <= {1} for spec in signature.inputs):
-        raise Error(f"{path}: JSON Lines suit only a model whose inputs are ids and masks; give an .npz of its inputs")
-    texts = io.StringIO(read_text(path), newline=None)  # `str.splitlines` would also split at U+2028 in a string
-    lines = [(f"{path}, line {number}", line) for number, line in enumerate(texts, 1) if line.strip()]
-    if not lines:
-        raise Error(f"{path} holds no samples; give one JSON list of ids a line")
-    rows = [_row(parse_json(line.strip(), where), words, signature, where) for where, line in lines]
+        raise Error(f"{file}: JSON Lines suit only a model whose inputs are ids and masks; give an .npz of its inputs")
+    if not (rows := [_row(value, words, signature, where) for where, value in values.items()]):
+        raise Error(f"{file} holds no text that has a token")
     size = words.dims[0] if isinstance(words.dims[0], int) else batch
     groups = [rows[start : start + size] for start in range(0, len(rows), size)]
     if isinstance(words.dims[0], int):
         groups[-1] = (groups[-1] * size)[:size]
-    return [_checked(padded_batch(group, signature), signature, str(path)) for group in groups]
+    return [_checked(padded_batch(group, signature), signature, file) for group in groups]
 
 
 def _row(value: Any, words: Input, signature: Signature, where: str) -> dict[str, np.ndarray]:

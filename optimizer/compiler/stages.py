@@ -15,6 +15,7 @@ from ..formats.interface import Interface
 from ..formats.metadata import Metadata
 from ..formats.report import KeptWide, Report
 from ..onnx_model.light_model import LightModel
+from ..text.spec import TextSpec
 from .pass_manager import PassManager
 from .samples import Feed
 
@@ -31,6 +32,14 @@ class Source:
     shortest: int  # the shortest length that was probed
     token_outputs: dict[str, Tokens]  # the outputs that have a row for each token
     samples: list[Feed]  # the user's own inputs
+    text: TextSpec | None
+    takes_pairs: bool  # whether it scores pairs of texts
+    sentences: list[Feed]  # the built-in text, if there is a tokenizer
+    notes: list[str]  # for the report
+
+    @property
+    def pooling(self) -> str | None:
+        return self.earlier.pooling if self.earlier else self.model.pooling
 
     @property
     def varlen(self) -> str:

@@ -64,6 +64,18 @@ class Interface:
         """The longest size of a sequence axis."""
         return self.limits.get(axis, self.longest) if axis.startswith("seq") else None
 
+    @property
+    def pooled_outputs(self) -> list[str]:
+        """The outputs that have one row of a fixed shape for each sequence."""
+        shapes = {spec.name: spec.shape for spec in self.outputs if spec.shape and spec.shape[0] != TOKENS}
+        first = (self.padded_inputs or self.inputs)[0].shape or [None]
+        length = first[1] if len(first) > 1 else None  # a static one makes a per-token output look pooled
+        return [
+            name
+            for name, shape in shapes.items()
+            if all(isinstance(size, int) for size in shape[1:]) and (len(shape) < 3 or shape[1] != length)
+        ]
+
     def fill(self, output: str, like: tuple[int, ...]) -> np.ndarray | int:
         """A packed output's values at a padded token, whose own values have the shape `like`."""
         if output not in self.fills:

@@ -9,7 +9,8 @@ import msgspec
 import onnx
 
 from ..errors import Error, one_line
-from ..options import Precision, Target, Varlen
+from ..options import Pooling, Precision, Target, Varlen
+from ..text.spec import TextSpec
 from .interface import Interface, Positive
 from .stored_interface import read_interface
 
@@ -26,6 +27,8 @@ class _Settings(msgspec.Struct):
     precision: Precision
     varlen: Varlen
     target: Target
+    pooling: Pooling | None = None
+    text: TextSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,13 @@ class Metadata:
     varlen: str
     target: str
     interface: Interface
+    pooling: str | None = None  # as it was asked for
+    text: TextSpec | None = None
 
     def to_dict(self) -> dict[str, Any]:
         settings = {"precision": self.precision, "varlen": self.varlen, "target": self.target}
-        return {"format": FORMAT, **settings, **asdict(self.interface)}
+        optional = {"pooling": self.pooling, "text": self.text and asdict(self.text)}
+        return {"format": FORMAT, **settings, **asdict(self.interface), **{k: v for k, v in optional.items() if v}}
 
     @classmethod
     def from_dict(cls, stored: Any, where: object) -> "Metadata":
@@ -47,7 +53,10 @@ class Metadata:
         settings, interface = msgspec.convert(stored, _Settings), read_interface(stored)
         if (settings.varlen == "packed") != (interface.packing is not None):
             raise ValueError(f"`packing` does not go with varlen {settings.varlen}")
-        return cls(settings.precision, settings.varlen, settings.target, interface)
+        names = {spec.name for spec in interface.padded_inputs or interface.inputs}
+        if settings.text and set(settings.text.inputs) != names:
+            raise ValueError("`text` does not match the inputs")
+        return cls(settings.precision, settings.varlen, settings.target, interface, settings.pooling, settings.text)
 
     def write(self, model: onnx.ModelProto) -> None:
         model.metadata_props.add(key=KEY, value=json.dumps(self.to_dict()))

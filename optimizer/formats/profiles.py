@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from trtfuse.passes.ir.packing import MAX_SEQLEN
@@ -14,6 +15,7 @@ from .interface import TOKENS, Interface, size_at
 Profile = dict[str, list[list[int]]]  # for each input, its MIN, OPT and MAX shapes
 
 _MAX_SIZE = 2**31 - 2
+_LONGEST_BY_DEFAULT = 32768
 
 
 class Range(NamedTuple):
@@ -30,6 +32,19 @@ DEFAULT_BATCH = Range(1, 8, 32)
 def default_seq(longest: int | None) -> Range:
     most = min(512, longest or 512)
     return Range(1, min(128, most), most)
+
+
+def for_whole_texts(settings: Settings, limit: int | None) -> Settings:
+    """Unless the user gave lengths, add a profile for texts of up to `limit` tokens, so that none is cut short.
+
+    It takes as many tokens as the usual profile, which keeps its batch size for the short texts.
+    """
+    usual, batches = default_seq(None), parse_ranges("batch", settings.batch) or [DEFAULT_BATCH]
+    if not limit or limit <= usual.most or settings.seq or settings.tokens or settings.opt_shapes or len(batches) > 1:
+        return settings
+    limit = min(limit, _LONGEST_BY_DEFAULT)
+    few = Range(1, 1, max(1, batches[0].most * usual.most // limit))
+    return replace(settings, batch=[batches[0], few], seq=[usual, Range(1, min(limit, 2 * usual.most), limit)])
 
 
 def parse_ranges(name: str, given: Ranges) -> list[Range]:

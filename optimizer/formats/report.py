@@ -34,6 +34,16 @@ class Verification:
 
 
 @dataclass(frozen=True)
+class TakesText:
+    """What a report says of the result's tokenizer."""
+
+    truncates_at: int | None
+    max_length: int | None  # the model's own limit
+    prompts: list[str]
+    default_prompt: str | None
+
+
+@dataclass(frozen=True)
 class KeptWide:
     """A tensor that stays in fp32."""
 
@@ -71,6 +81,8 @@ class Report:
     assumes: list[str] = field(default_factory=list)  # what `load` enforces, in words
     varlen_obstacle: str | None = None  # why the inputs cannot be packed, if they cannot
     padded_again: list[PaddedAgain] = field(default_factory=list)  # where a layer goes back to padded rows
+    pooling: str | None = None
+    text: TakesText | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain values, ready for JSON."""

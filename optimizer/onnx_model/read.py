@@ -1,7 +1,6 @@
-"""Read a model from a file, a folder, the Hugging Face hub or an object in memory."""
+"""Read a model from an ONNX file or an object in memory."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +14,10 @@ from .light_model import LightModel, lighten
 from .validate import require_sane
 from .wire import parse_lightly
 
-# A path, a Hugging Face id, an onnx.ModelProto, a gs.Graph, a torch.onnx.ONNXProgram or, in `read_source`, a Result.
+# A file, an onnx.ModelProto, a gs.Graph or a torch.onnx.ONNXProgram. `read_source` also takes a folder, a Hugging Face
+# id or a Result.
 Model = Any
 
-_HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*")
-_USUAL = ("model.onnx", "onnx/model.onnx")
 _LOOKALIKES = {
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull` to fetch the model",
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint; export the model with torch.onnx.export",
@@ -34,7 +32,7 @@ def read_model(model: Model) -> LightModel:
     if isinstance(model, LightModel):
         return model
     if isinstance(model, str | os.PathLike):
-        return _read_file(locate(model))
+        return _read_file(Path(model))
     if isinstance(model, gs.Graph):
         try:
             model = gs.export_onnx(model.copy())
@@ -49,60 +47,6 @@ def read_model(model: Model) -> LightModel:
         raise Error("the model has no outputs")
     require_sane(model)
     return lighten(model)
-
-
-def locate(name: str | os.PathLike[str]) -> Path:
-    """The path of the ONNX file that `name` refers to, downloaded if necessary."""
-    path = Path(name)
-    try:
-        if path.is_dir():
-            files = [f.relative_to(path).as_posix() for pattern in ("*", "onnx/*") for f in path.glob(pattern)]
-            return path / _choose(files, f"folder {path}")
-        if path.exists():
-            return path
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
-    if (
-        isinstance(name, str)
-        and _HUB_ID.fullmatch(name)
-        and path.suffix.lower() != ".onnx"
-        and not path.parent.is_dir()
-    ):
-        return _download(name)
-    raise Error(f"{path}: no such file or folder; give an ONNX file, a folder that holds one, or a Hugging Face id")
-
-
-def _choose(files: list[str], where: str) -> str:
-    found = sorted(file for file in files if file.lower().endswith(".onnx"))
-    if not found:
-        raise Error(f"{where} has no ONNX file; export the model to ONNX first")
-    usual = [file for file in _USUAL if file in found]
-    if not usual and len(found) > 1:
-        raise Error(f"{where} has several ONNX files ({', '.join(found[:6])}); give the path of one")
-    return (usual or found)[0]
-
-
-def _download(repository: str) -> Path:
-    from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache
-
-    try:
-        try:
-            files = list_repo_files(repository)
-        except Exception:  # offline, perhaps
-            files = [file for file in _USUAL if isinstance(try_to_load_from_cache(repository, file), str)]
-            if not files:
-                raise
-        chosen = _choose(files, f"Hugging Face repository {repository}")
-        for file in files:
-            if file.startswith((f"{chosen}_data", f"{chosen}.data")):
-                hf_hub_download(repository, file)
-        return Path(hf_hub_download(repository, chosen))
-    except Error:
-        raise
-    except Exception as error:  # the hub's client lets its HTTP library's errors through
-        raise Error(
-            f"{repository} is not a file, and could not be downloaded from Hugging Face: {one_line(error, 200)}"
-        ) from None
 
 
 def _read_file(path: Path) -> LightModel:

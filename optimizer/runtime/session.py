@@ -1,18 +1,21 @@
 """`load`: one interface over an engine, ONNX Runtime and the kernels."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from ..errors import Error
+from ..errors import Error, Unsupported
 from ..onnx_model.read import Model
+from ..options import Progress, silent
+from ..text.tokenizing import Text, as_pair, as_text
 from .backends import open_backend
 from .backends.base import Backend
 from .bucketing import Planner
 from .buffers import Buffer, check_buffers
 from .outputs import Outputs
 from .request import read_request
+from .texts import TextRunner, checked
 
 
 def load(model: Model, runtime: str | None = None, device: int | None = None) -> "Session":
@@ -32,7 +35,7 @@ def load(model: Model, runtime: str | None = None, device: int | None = None) ->
 
 
 class Session:
-    """A loaded model, made by `load`. Several threads may call `run` at once.
+    """A loaded model, made by `load`. Several threads may use it at once.
 
     Attributes:
         inputs: The names of the model's own inputs.
@@ -44,6 +47,7 @@ class Session:
         self._backend: Backend | None = backend
         self._interface = interface = backend.metadata.interface
         self._planner = Planner(interface, backend.profiles)
+        self._texts = TextRunner(backend, backend.metadata.text) if backend.metadata.text else None
         self.inputs = [tensor.name for tensor in interface.inputs]
         self.outputs = [tensor.name for tensor in interface.outputs]
         self.runs_on = backend.on
@@ -85,6 +89,78 @@ class Session:
             outputs.add(part, backend.run(part.feed(request), outputs.direct_buffers(part), part.profile))
         results = outputs.finish()
         return {name: out[name] if name in out else results[name] for name in self.outputs}
+
+    def embed(
+        self,
+        texts: Iterable[str],
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        progress: Progress = silent,
+    ) -> np.ndarray:
+        """Embed texts, with a model that was optimized with `pooling`.
+
+        Args:
+            texts: Any number of texts, as a list or a stream. Long ones are truncated at the model's limit.
+            prompt_name: Which of the repository's prompts to put in front of each text, such as "query". None takes
+                its default, if it has one.
+            prompt: A prompt of your own instead.
+            progress: Called with a label, the texts done, and their number or 0.
+
+        Returns:
+            float32 `[n, width]`, in the order of the texts.
+
+        Raises:
+            Unsupported: The model has no tokenizer, or no output `sentence_embedding`.
+            Error: An item is not text. The message gives its index.
+        """
+        if "sentence_embedding" not in self._interface.pooled_outputs:
+            advice = "optimize it with --pooling auto, or with mean, cls, last or max"
+            raise Unsupported(
+                f"embed needs the output sentence_embedding, and the model has {', '.join(self.outputs)}; {advice}"
+            )
+        return self._run_texts("sentence_embedding", checked(texts, "texts", as_text), prompt_name, prompt, progress)
+
+    def score(
+        self,
+        pairs: Iterable[Sequence[str]],
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        progress: Progress = silent,
+    ) -> np.ndarray:
+        """Score pairs of texts, with a reranker or another sequence classifier.
+
+        Args:
+            pairs: Any number of pairs, such as `(query, passage)`. A long one loses tokens from its longer text.
+            prompt_name, prompt, progress: As in `embed`. A prompt goes in front of each pair's first text.
+
+        Returns:
+            The raw logits in float32, in the order of the pairs: `[n]`, or `[n, labels]` for several labels.
+
+        Raises:
+            Unsupported: The model has no tokenizer, or no logits for each sequence.
+            Error: An item is not a pair of texts. The message gives its index.
+        """
+        names = [name for name in self._interface.pooled_outputs if name != "sentence_embedding"]
+        if "logits" not in names and (len(names) != 1 or len(self.outputs) != 1):
+            raise Unsupported(f"score needs logits for each sequence, and the model has {', '.join(self.outputs)}")
+        output = "logits" if "logits" in names else names[0]
+        logits = self._run_texts(output, checked(pairs, "pairs", as_pair), prompt_name, prompt, progress)
+        return logits[:, 0] if logits.shape[1:] == (1,) else logits
+
+    def _run_texts(
+        self, output: str, texts: Iterable[Text], prompt_name: str | None, prompt: str | None, progress: Progress
+    ) -> np.ndarray:
+        if self._backend is None:
+            raise Error("the session is closed")
+        if self._texts is None:
+            advice = "optimize it from its Hugging Face id, or from a folder that has its tokenizer.json"
+            raise Unsupported(f"the model has no tokenizer; {advice}")
+        if not callable(progress):
+            raise Error(f"progress must be a function of a label, the texts done and their number, not {progress!r}")
+        prefix = as_text(self._texts.spec.prompt(prompt_name, prompt), "prompt")
+        return self._texts.run(self.run, [output], texts, prefix, progress)[output].astype(np.float32, copy=False)
 
     def close(self) -> None:
         """Free the GPU's memory now, and not when the session is collected."""

@@ -23,7 +23,8 @@ from ..onnx_model.light_model import LightModel
 from ..onnx_model.read import Model
 from ..optimizing import optimize_model
 from ..options import Progress, Ranges, ServerBackend, Settings, UserPass, require_choice, silent
-from ..result import Result, read_source
+from ..pooling import read_with_pooling
+from ..result import Result
 from .config import INNER, MARK, batches, python_config, tensorrt_configs
 
 logger = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ def deploy(
     varlen: str | None = None,
     target: str | None = None,
     *,
+    pooling: str | None = None,
     name: str | None = None,
     backend: str | None = None,
     batch: Ranges = None,
@@ -72,7 +74,7 @@ def deploy(
         batch: Batch sizes, as "MIN:OPT:MAX" or a tuple. MAX becomes the server's largest batch.
         seq: Sequence lengths, in the same form.
         gpus: As in `build`.
-        verify, tolerance, samples, keep_fp32, skip, before, after, progress: As in `optimize`.
+        pooling, verify, tolerance, samples, keep_fp32, skip, before, after, progress: As in `optimize`.
 
     Returns:
         The model that was written. Its report's `notes` say what the server needs.
@@ -81,7 +83,8 @@ def deploy(
         Error: As in `build`, or the name belongs to a model that trtfuse did not write.
     """
     settings = Settings.from_arguments(locals(), varlen=varlen or "off", pack_if_possible=varlen is None)
-    return write_repository(read_source(model), output, name or default_name(model), backend, settings)[0]
+    source = read_with_pooling(model, settings)
+    return write_repository(source, output, name or default_name(model), backend, settings)[0]
 
 
 def default_name(model: Model) -> str:

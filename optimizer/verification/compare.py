@@ -22,7 +22,7 @@ from .engine_trials import EngineTrials
 from .outputs import Expected
 from .reference import Reference
 from .tolerance import MIN_COSINE, TOLERANCE, Distance
-from .trials import Plan, Ranges, Trial, Trials, sampled
+from .trials import Plan, Ranges, Trial, Trials, built_in, sampled
 
 logger = logging.getLogger(__name__)
 
@@ -125,6 +125,14 @@ def _expectations(reference: Reference, subject: Subject) -> Iterator[tuple[Tria
         ):
             trial, outputs = ran
             yield trial, Expected(reference, interface, trial.feed, outputs, is_half, plan.values == "unusual")
+    for trial in () if subject.is_slow else built_in(interface, source.sentences):
+        if subject.takes(in_results_form(interface, trial.feed)):
+            try:
+                outputs = reference.run(trial.feed)
+            except RunFailed as error:  # it may take only certain lengths
+                logger.info("skipped the built-in sentences, on which the source does not run: %s", error)
+                continue
+            yield trial, Expected(reference, interface, trial.feed, outputs, is_half)
     for trial in sampled(interface, source.samples):
         if subject.takes(in_results_form(interface, trial.feed)):
             try:

@@ -209,3 +209,13 @@ def sampled(interface: Interface, samples: Sequence[Feed]) -> Iterator[Trial]:
         except Error as error:
             raise Error(f"sample batch {number} does not suit the result: {error}") from None
         yield Trial(f"sample batch {number}", feed)
+
+
+def built_in(interface: Interface, sentences: Sequence[Feed]) -> Iterator[Trial]:
+    """Real text. A batch that the result would refuse, as one with its pad id among the tokens, is left out."""
+    for number, feed in enumerate(sentences, 1):
+        try:
+            read_request(interface, feed)
+        except Error:
+            continue
+        yield Trial("built-in sentences" + (f", batch {number}" if number > 1 else ""), feed)

@@ -28,13 +28,13 @@ SENTENCES = [
 ]
 
 
-def tokenized(model: Reference) -> dict[str, np.ndarray]:
+def tokenized(model: Reference, inputs=("input_ids", "attention_mask", "token_type_ids")) -> dict[str, np.ndarray]:
     tokenizer = Tokenizer.from_file(hf_hub_download(model.repository, "tokenizer.json"))
     tokenizer.no_truncation()
     tokenizer.enable_padding(pad_id=tokenizer.token_to_id("<pad>") or 0)
     rows = tokenizer.encode_batch(SENTENCES)
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    return {name: np.array([getattr(row, fields[name]) for row in rows]) for name in model.inputs}
+    return {name: np.array([getattr(row, fields[name]) for row in rows]) for name in inputs}
 
 
 def cosines(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -42,7 +42,8 @@ def cosines(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def measure(model: Reference, path: Path, precision: str) -> dict[str, float]:
-    feed, source = tokenized(model), read_model(path)
+    source = read_model(path)
+    feed = tokenized(model, [info.name for info in source.inputs])
     real, result = feed["attention_mask"] == 1, trtfuse.optimize(source, precision, "packed", verify=False)
     want = GraphRunner(source).run(feed)["last_hidden_state"].astype(np.float64)
     got = trtfuse.Session(open_backend(light_model(result), exact=True)).run(feed)["last_hidden_state"]

@@ -1,5 +1,6 @@
 """The backends that run a result: a TensorRT engine, ONNX Runtime, or our kernels."""
 
+import contextlib
 import importlib.util
 import os
 from pathlib import Path
@@ -12,6 +13,7 @@ from ...errors import Error, Unsupported
 from ...formats.engine_metadata import metadata_path, read_metadata_file
 from ...formats.interface import Interface, declared
 from ...formats.metadata import Metadata, read_metadata
+from ...formats.text_inputs import with_inputs
 from ...onnx_model.cpu_runner import has_onnxruntime
 from ...onnx_model.light_model import LightModel
 from ...onnx_model.read import Model
@@ -99,4 +101,7 @@ def _as_declared(model: LightModel) -> Metadata:
     """Metadata for a model that trtfuse did not write, from what the file declares."""
     is_half = any(weight.dtype.name == "float16" for weight in model.weights.values())
     interface = Interface(declared(model.inputs), declared(model.proto.graph.output))
-    return Metadata("fp16" if is_half else "fp32", "off", "source", interface)
+    text = None
+    with contextlib.suppress(Unsupported):
+        text = model.text and with_inputs(model.text, interface.inputs, [])
+    return Metadata("fp16" if is_half else "fp32", "off", "source", interface, text=text)

@@ -4,13 +4,10 @@ import contextlib
 import hashlib
 import os
 import warnings
-from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from ...errors import Error
-from ...files import write_bytes
+from ...files import cache_folder, write_bytes
 
 MAX_FILES = 64
 
@@ -19,7 +16,7 @@ class RuntimeCache:
     """One file for each engine and model of GPU. It is not beside the engine, where a server may not write."""
 
     def __init__(self, config: Any, engine_sha256: str, gpu_name: str) -> None:
-        folder = Path(os.environ.get("TRTFUSE_CACHE") or platformdirs.user_cache_path("trtfuse"))
+        folder = cache_folder()
         self._path = folder / f"{hashlib.sha256(f'{engine_sha256} {gpu_name}'.encode()).hexdigest()[:32]}.rtx-cache"
         self._stored = b""
         self.handle = config.create_runtime_cache()

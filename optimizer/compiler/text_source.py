@@ -1,0 +1,38 @@
+"""Fit a source's tokenizer to its inputs."""
+
+from trtfuse.passes.ir.signature import Signature
+
+from ..errors import Error, Unsupported
+from ..formats.metadata import Metadata
+from ..formats.report import TakesText
+from ..formats.text_inputs import longest_text, with_inputs
+from ..onnx_model.light_model import LightModel
+from ..text.spec import TextSpec
+from ..text.tokenizing import length_limit, parse_tokenizer
+from .infer_interface import input_tensors
+
+
+def fit_text(model: LightModel, earlier: Metadata | None, signature: Signature) -> tuple[TextSpec | None, list[str]]:
+    """The tokenizer, or else a note on why it does not suit. A stray tokenizer.json is no reason to fail."""
+    if earlier or model.text is None:
+        return earlier.text if earlier else None, []
+    try:
+        text = with_inputs(model.text, input_tensors(signature), signature.paddings)
+        rows = next(signature.input(name).limit for name, role in text.inputs.items() if role == "ids")
+        tokenizer = parse_tokenizer(text.tokenizer)
+        # Tokens that were added later often lie past the table, and fail only where a text has them.
+        if (size := tokenizer.get_vocab_size(with_added_tokens=False)) > rows > 0:
+            raise Unsupported(f"the tokenizer has {size} tokens and the model only {rows}")
+        # Tables are rounded up, but not to twice the size.
+        if rows > 2 * (size := tokenizer.get_vocab_size()) + 256:
+            raise Unsupported(f"the model has {rows} tokens and the tokenizer only {size}")
+    except Error as error:
+        return None, [f"the result takes no text, since {error}"]
+    return text, []
+
+
+def describe_text(text: TextSpec, signature: Signature, asked_for: int) -> TakesText:
+    """`asked_for` is the longest length of the profiles, or 0."""
+    longest = longest_text(input_tensors(signature), asked_for or signature.longest)
+    prompts = [name for name, prompt in text.prompts.items() if prompt]
+    return TakesText(length_limit(text, longest), text.max_length, prompts, text.default_prompt)

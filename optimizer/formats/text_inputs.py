@@ -1,0 +1,50 @@
+"""Work out which of a tokenizer's values each input of a model takes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from trtfuse.passes.ir.signature import Padding
+
+from ..errors import Unsupported
+from ..text.spec import InputRole, TextSpec
+from .interface import TensorSpec
+
+_USUAL: dict[str, InputRole] = {
+    "input_ids": "ids",
+    "attention_mask": "mask",
+    "token_type_ids": "type_ids",
+    "position_ids": "positions",
+}
+_MOST_TYPES = 16  # a larger second table holds something other than the segment of a pair
+
+
+def with_inputs(text: TextSpec, inputs: Sequence[TensorSpec], paddings: Sequence[Padding]) -> TextSpec:
+    """By their usual names, and else by how the graph uses them. Raises `Unsupported` for one that text cannot fill."""
+    words = max(inputs, key=lambda spec: spec.limit or 0)
+    roles: dict[str, InputRole] = {}
+    for spec in inputs:
+        role = _USUAL.get(spec.name)
+        if role is None and spec.limit:
+            role = "ids" if spec is words else "type_ids" if spec.limit <= _MOST_TYPES else None
+        elif role is None and any(padding.input == spec.name for padding in paddings):
+            role = "mask"
+        # A position table with spare rows, such as 514, starts at an offset that the graph does not show.
+        has_offset = role == "positions" and (spec.limit or 0) % 16 == 2
+        if (
+            role is None
+            or has_offset
+            or role in roles.values()
+            or len(spec.shape or ()) != 2
+            or spec.shape == ["seq", "batch"]
+        ):
+            raise Unsupported(f"a tokenizer cannot fill the input {spec.name!r}")
+        roles[spec.name] = role
+    if "ids" not in roles.values():
+        raise Unsupported("the model has no input of token ids")
+    return replace(text, inputs=roles)
+
+
+def longest_text(inputs: Sequence[TensorSpec], longest: int | None) -> int | None:
+    """The most tokens that the inputs take: their static length, or else `longest`."""
+    size = (inputs[0].shape or [None, None])[-1]
+    return size if isinstance(size, int) else longest

@@ -1,0 +1,146 @@
+"""Run any number of texts: tokenize a chunk at a time, batch by tokens, and put the results back in order."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from trtfuse.passes.ir.packing import CU_SEQLENS
+
+from ..errors import Error
+from ..formats.profiles import axis_ranges
+from ..formats.text_inputs import longest_text
+from ..options import Progress, silent
+from ..text.spec import TextSpec
+from ..text.tokenizing import Text, Tokenizer, Tokens
+from .backends.base import Backend
+from .bucketing import free_axes_of
+
+# A chunk is tokenized and sorted as a whole. These bound the memory that it takes.
+_CHUNK_TEXTS, _CHUNK_CHARACTERS = 2048, 2**21
+_GPU_TOKENS, _CPU_TOKENS = 16384, 1024  # in a batch. A CPU is fastest while the activations stay in its cache.
+
+Run = Callable[[Mapping[str, Any]], dict[str, np.ndarray]]
+
+
+def checked(items: object, name: str, check: Callable[[object, str], Text]) -> Iterable[Text]:
+    """A collection is checked at once, so that a bad item at its end costs no time. A stream is checked as it comes."""
+    if (
+        isinstance(items, str | bytes | Mapping | Set)
+        or not isinstance(items, Iterable)
+        or getattr(items, "ndim", 1) == 0
+    ):
+        advice = "; put a single one in a list" if isinstance(items, str) else ""
+        raise Error(f"{name} must be a list or another ordered iterable, not {type(items).__name__}{advice}")
+    if hasattr(items, "columns"):  # iterating over a table gives the names of its columns
+        raise Error(f"{name} must be a list, not a table; give one of its columns, or its rows")
+    stream = (check(item, f"{name}[{index}]") for index, item in enumerate(items))
+    return list(stream) if isinstance(items, list | tuple) else stream
+
+
+class TextRunner:
+    def __init__(self, backend: Backend, text: TextSpec) -> None:
+        interface = backend.metadata.interface
+        self.spec, self._interface = text, interface
+        self._inputs = list(interface.padded_inputs or interface.inputs)
+        lengths = [axes["seq"].most for p in backend.profiles if "seq" in (axes := axis_ranges(p, interface))]
+        self._longest = longest_text(self._inputs, max(lengths, default=interface.longest))
+        self._budget = _CPU_TOKENS if backend.device is None else _GPU_TOKENS
+        # Nothing is known of a model that trtfuse did not write, so its rows are batched and never padded.
+        free = {"batch"} if backend.metadata.target == "source" else free_axes_of(interface)
+        self._rows, self._columns = (size if isinstance(size, int) else None for size in self._inputs[0].shape or ())
+        self._most_rows = self._rows or (None if "batch" in free else 1)
+        self._takes_mixed_lengths = "seq" in free or self._columns is not None
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.spec, self._longest)
+
+    def run(
+        self, run: Run, outputs: Sequence[str], texts: Iterable[Text], prompt: str = "", progress: Progress = silent
+    ) -> dict[str, np.ndarray]:
+        """The `outputs`, each with a row for each text. A text that has no token gets zeros."""
+        total, done = len(texts) if isinstance(texts, Sized) else 0, 0
+        specs = [spec for spec in self._interface.outputs if spec.name in outputs]
+        rests = {spec.name: [int(size or 0) for size in (spec.shape or [])[1:]] for spec in specs}
+        results = {spec.name: np.zeros((total, *rests[spec.name]), spec.dtype) for spec in specs}
+        for rows in self._tokenized(texts, prompt):
+            start, stop = done, done + len(rows)
+            for name in outputs if stop > total else ():  # a stream's length is not known
+                results[name].resize((stop, *rests[name]), refcheck=False)
+            done += sum(not row.ids for row in rows)
+            for batch in self._batches(rows):
+                found = run(self._feed([rows[index] for index in batch]))
+                for name in outputs:
+                    results[name][np.add(batch, start)] = found[name][: len(batch)]
+                progress("Running texts", done := done + len(batch), total)
+        return results
+
+    def _tokenized(self, texts: Iterable[Text], prompt: str) -> Iterator[list[Tokens]]:
+        """Each chunk's tokens. The next chunk is tokenized while the model runs."""
+        chunks, encode = _chunks(texts), functools.partial(self.tokenizer.encode, prompt=prompt)
+        if (first := next(chunks, None)) is None:
+            return
+        rows = encode(first)
+        with ThreadPoolExecutor(1) as pool:
+            for chunk in chunks:
+                coming = pool.submit(encode, chunk)
+                yield rows
+                rows = coming.result()
+        yield rows
+
+    def _batches(self, rows: Sequence[Tokens]) -> Iterator[list[int]]:
+        """Indices of rows of like lengths. Packed rows gain from that too, where attention pads them again."""
+        lengths, batch, tokens = [len(row.ids) for row in rows], list[int](), 0
+        for index in sorted(np.flatnonzero(lengths).tolist(), key=lengths.__getitem__):
+            length = lengths[index]
+            tokens = tokens + length if self._interface.packing else (len(batch) + 1) * (self._columns or length)
+            is_full = len(batch) == self._most_rows or (tokens > self._budget and not self._rows)
+            if batch and (is_full or not (self._takes_mixed_lengths or length == lengths[batch[0]])):
+                yield batch
+                batch, tokens = [], length
+            batch.append(index)
+        if batch:
+            yield batch
+
+    def _feed(self, rows: list[Tokens]) -> dict[str, np.ndarray]:
+        if (packing := self._interface.packing) is None:
+            return self.padded(rows + rows[-1:] * ((self._rows or 0) - len(rows)))
+        feed = {CU_SEQLENS: np.cumsum([0, *(len(row.ids) for row in rows)])}
+        for spec in self._inputs:
+            if spec.name != packing.dropped:
+                values = itertools.chain.from_iterable(row.values(self.spec.inputs[spec.name]) for row in rows)
+                feed[spec.name] = np.fromiter(values, spec.dtype)
+        return feed
+
+    def padded(self, rows: Sequence[Tokens]) -> dict[str, np.ndarray]:
+        """The source's own inputs for these rows."""
+        interface, feed = self._interface, {}
+        columns = self._columns or max(1, *(len(row.ids) for row in rows))
+        on_left = -1 in interface.assumes.real_columns or (self._columns is not None and self.spec.pads_on_left)
+        for spec in self._inputs:
+            role = self.spec.inputs[spec.name]
+            padding = next((padding for padding in interface.paddings if padding.input == spec.name), None)
+            fill = interface.assumes.pad_ids.get(spec.name, padding.value if padding else self.spec.pad_id)
+            array = np.full((len(rows), columns), fill if role == "ids" else 0, np.int64)
+            for line, row in zip(array, rows):
+                start = columns - len(row.ids) if on_left else 0
+                line[start : start + len(row.ids)] = row.values(role)
+            is_inverted = role == "mask" and padding is not None and padding.inverted
+            feed[spec.name] = (1 - array if is_inverted else array).astype(spec.dtype)
+        return feed
+
+
+def _chunks(texts: Iterable[Text]) -> Iterator[list[Text]]:
+    chunk, characters = [], 0
+    for text in texts:
+        chunk.append(text)
+        characters += len(text) if isinstance(text, str) else sum(map(len, text))
+        if len(chunk) == _CHUNK_TEXTS or characters >= _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk

@@ -1,0 +1,1 @@
+"""From text to token ids: the tokenizer that travels with a result."""
