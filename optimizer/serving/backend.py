@@ -10,7 +10,10 @@ import triton_python_backend_utils as server
 from ..errors import Error
 from ..runtime.backends import open_backend
 from ..runtime.session import Session
+from ..runtime.texts import TextRunner
 from .batching import answer
+from .config import takes_text
+from .text_requests import answer_with_text
 
 
 class TritonPythonModel:
@@ -20,14 +23,21 @@ class TritonPythonModel:
         device = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
         backend = open_backend(Path(args["model_repository"], args["model_version"], file), device=device)
         self._session, self._interface = Session(backend), backend.metadata.interface
+        text = backend.metadata.text if takes_text(backend.metadata) else None
+        self._texts = TextRunner(backend, text) if text else None
 
     def execute(self, requests: list[Any]) -> list[Any]:
         inputs = [{tensor.name(): tensor.as_numpy() for tensor in request.inputs()} for request in requests]
+        if self._texts:
+            parameters = [json.loads(request.parameters() or "{}") for request in requests]
+            answers = answer_with_text(self._session, self._interface, self._texts, inputs, parameters)
+        else:
+            answers = answer(self._session, self._interface, inputs)
         return [
             server.InferenceResponse([], server.TritonError(str(result), server.TritonError.INVALID_ARG))
             if isinstance(result, Error)
             else server.InferenceResponse([server.Tensor(name, value) for name, value in result.items()])
-            for result in answer(self._session, self._interface, inputs)
+            for result in answers
         ]
 
     def finalize(self) -> None:

@@ -8,9 +8,11 @@ from trtfuse.passes.ir.packing import CU_SEQLENS, MAX_SEQLEN
 
 from ..errors import Unsupported
 from ..formats.interface import TOKENS, Interface, TensorSpec
+from ..formats.metadata import Metadata
 
 MARK = "# Written by trtfuse deploy, which replaces this file and the folder 1 when it runs again.\n"
 INNER = "{}_internal"
+TEXT, TEXT_PAIR = "text", "text_pair"  # the inputs that a model with a tokenizer gains
 _QUEUE_MICROSECONDS = 500  # how long a request may wait for others to join its batch
 
 
@@ -29,7 +31,13 @@ def batches(interface: Interface) -> bool:
     return leads and (not interface.mixes_rows if interface.packing else "batch" in interface.free_axes)
 
 
-def python_config(name: str, interface: Interface, max_batch: int, file: str, is_engine: bool) -> str:
+def takes_text(metadata: Metadata) -> bool:
+    """Whether the Python backend adds the text inputs. The model's own inputs keep their names."""
+    return metadata.text is not None and not {TEXT, TEXT_PAIR} & set(metadata.text.inputs)
+
+
+def python_config(name: str, metadata: Metadata, max_batch: int, file: str, is_engine: bool) -> str:
+    interface = metadata.interface
     packing, is_batched = interface.packing, batches(interface)
     inputs = [
         _tensor(tensor, is_batched)
@@ -37,6 +45,9 @@ def python_config(name: str, interface: Interface, max_batch: int, file: str, is
         | ({"optional": True} if packing and tensor.name == packing.dropped else {})
         for tensor in interface.padded_inputs or interface.inputs
     ]
+    if takes_text(metadata):
+        inputs += [_tensor(TensorSpec(text, "string", ["batch", 1]), is_batched) for text in (TEXT, TEXT_PAIR)]
+        inputs = [described | {"optional": True} for described in inputs]
     config = _model(name, "python", interface, inputs, max_batch if is_batched else 0)
     return _text(config | _instances("KIND_GPU" if is_engine else "KIND_CPU") | {"parameters": _file_parameter(file)})
 

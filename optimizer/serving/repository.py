@@ -70,7 +70,8 @@ def deploy(
         varlen: "off", "inside" or "packed". None is "packed" if that works, and otherwise "off".
         target: As in `build`. The TensorRT backend defaults to "native".
         name: The served model's name. The default is the file's name, or "model" for a model in memory.
-        backend: The server's backend, "python" or "tensorrt". The default is "tensorrt" with full TensorRT and a GPU.
+        backend: The server's backend, "python" or "tensorrt". The default is "tensorrt" with full TensorRT and a GPU,
+            except for a checkpoint or with `pooling`: only "python" takes text.
         batch: Batch sizes, as "MIN:OPT:MAX" or a tuple. MAX becomes the server's largest batch.
         seq: Sequence lengths, in the same form.
         gpus: As in `build`.
@@ -99,7 +100,9 @@ def write_repository(
 ) -> tuple[Result, str]:
     """Returns the result, and the backend that was chosen."""
     root, ranges = Path(repository), ProfileSpec(settings).ranges
-    backend, is_engine = _choose_backend(backend, settings)
+    backend, is_engine = _choose_backend(backend, settings, bool(source.is_for_text and source.text))
+    if backend == "tensorrt":  # it has one profile, and so none for long texts
+        source = replace(source, is_for_text=False)
     if not _NAME.fullmatch(name):
         raise Error(f"name {name!r} must be letters, digits, '_', '.' and '-'")
     if any(len(given) > 1 for given in ranges.values()):
@@ -135,34 +138,34 @@ def _write_model(
             if is_engine:
                 path = version / ("model.plan" if backend == "tensorrt" else "model.engine")
                 result = _write_engine(source, path, backend, settings)
-                interface = read_metadata_file(path).model.interface
+                metadata = read_metadata_file(path).model
             else:
                 path, optimized = version / "fused.onnx", optimize_model(source, settings)
-                result, interface = optimized.result, optimized.metadata.interface
+                result, metadata = optimized.result, optimized.metadata
                 result.save(path)
             if backend == "python":
                 (version / "model.py").write_text(_ENTRY)
-                configs = {name: python_config(name, interface, max_batch, path.name, is_engine)}
+                configs = {name: python_config(name, metadata, max_batch, path.name, is_engine)}
             else:
-                configs = tensorrt_configs(name, interface, _within_servers_limit(max_batch, result.report))
+                configs = tensorrt_configs(name, metadata.interface, _within_servers_limit(max_batch, result.report))
             _install(Path(temporary), root, configs, stale=INNER.format(name))
     except OSError as error:
         raise Error(f"cannot write {root}: {error.strerror}") from None
     if is_engine:
         result.engine_path = (root / next(iter(configs)) / "1" / path.name).absolute()
-    if not batches(interface):
+    if not batches(metadata.interface):
         result.report.notes.append("requests are not batched together, since that is not known to keep their results")
     return result
 
 
-def _choose_backend(backend: str | None, settings: Settings) -> tuple[str, bool]:
+def _choose_backend(backend: str | None, settings: Settings, is_for_text: bool) -> tuple[str, bool]:
     """The server's backend, and whether it gets an engine rather than the fused graph."""
     if backend is not None:
         require_choice("backend", backend, ServerBackend)
     gpus = parse_gpus(settings.gpus)
     toolchain = find_toolchain(gpus) if settings.target or gpus else toolchain_that_runs()
     is_full = toolchain is not None and toolchain.distribution == FULL
-    backend = backend or ("tensorrt" if is_full else "python")
+    backend = backend or ("tensorrt" if is_full and not is_for_text else "python")
     if backend == "tensorrt" and not is_full:
         raise Unsupported(
             "the TensorRT backend needs an engine of full TensorRT, built on its GPU; use --backend python"
@@ -214,6 +217,8 @@ def _server_notes(backend: str, report: Report) -> list[str]:
         return [f"{needs}: install {where}"]
     notes = [f"{needs}; a server image has one fixed release, so run deploy inside that image"]
     notes.append("this backend checks no request, so a bad one can spoil its whole batch; see docs/serving.md")
+    if report.text:
+        notes.append("this backend takes token ids only; --backend python also takes text")
     if report.engine["plugins"]:
         notes.append("embedded plugins are reported to leak GPU memory on this backend (NVIDIA/TensorRT#4849)")
     return notes

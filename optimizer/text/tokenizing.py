@@ -49,9 +49,8 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[Text], prompt: str = "") -> list[Tokens]:
         """The library spreads the texts over all cores."""
-        prompted = [prompt + text if isinstance(text, str) else (prompt + text[0], text[1]) for text in texts]
         try:
-            encodings = self._tokenizer.encode_batch_fast(prompted)
+            encodings = self._tokenizer.encode_batch_fast(with_prompt(texts, prompt))
         except Exception as error:
             raise Error(f"the tokenizer failed: {one_line(error, 150)}") from None
         is_short = self.limit and self._own_limit and self.limit < self._own_limit
@@ -59,6 +58,11 @@ class Tokenizer:
             fault = f"texts are cut at {self.limit} tokens, where the model itself takes {self._own_limit}"
             warnings.warn(f"{fault}; optimize it with a longer --seq to keep more", stacklevel=2)
         return [Tokens(encoding.ids, encoding.type_ids) for encoding in encodings]
+
+
+def with_prompt(texts: Sequence[Text], prompt: str) -> list[Text]:
+    """Of a pair, the first text gets it."""
+    return [prompt + text if isinstance(text, str) else (prompt + text[0], text[1]) for text in texts]
 
 
 def as_text(value: object, where: str) -> str:

@@ -1,0 +1,1 @@
+"""From text to embeddings on the CPU, beside sentence-transformers."""
