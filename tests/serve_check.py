@@ -1,6 +1,7 @@
 """Serve a deployed model with the real tritonserver: `python -m tests.serve_check SERVER_ENVIRONMENT`."""
 
 import contextlib
+import importlib.util
 import os
 import shutil
 import socket
@@ -18,8 +19,10 @@ from tritonclient.utils import InferenceServerException
 
 from tests.support.compare import assert_close, run
 from tests.support.encoders import encoder, feed
+from tests.support.sentences import AWKWARD_TEXTS, SENTENCES
 
 REQUESTS = 64
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 @contextlib.contextmanager
@@ -54,37 +57,81 @@ def server(environment, repository):
 
 def is_ready(client):
     with contextlib.suppress(InferenceServerException):
-        return client.is_model_ready("encoder")
+        return client.is_server_ready()
 
 
-def send(client, arrays):
-    future = Future()
-    inputs = [triton.InferInput(name, x.shape, "INT64").set_data_from_numpy(x) for name, x in arrays.items()]
-    client.async_infer("encoder", inputs, lambda result, error: future.set_result(error or result))
+def send(client, model, arrays):
+    future, inputs = Future(), []
+    for name, x in arrays.items():
+        inputs.append(
+            triton.InferInput(name, x.shape, "BYTES" if x.dtype == object else "INT64").set_data_from_numpy(x)
+        )
+    client.async_infer(model, inputs, lambda result, error: future.set_result(error or result))
     return future
 
 
-def main(environment):
-    source, rng = encoder(layers=2, mutation="sum out", head="mean"), np.random.default_rng(0)
+def ask_at_once(client, model, requests, bad):
+    """The answers, the one to `bad`, which is sent among them, and the number of batches."""
+    middle = len(requests) // 2
+    futures = [send(client, model, arrays) for arrays in (*requests[:middle], bad, *requests[middle:])]
+    answers = [future.result(120) for future in futures]
+    refusal = str(answers.pop(middle))
+    (statistics,) = client.get_inference_statistics(model).model_stats
+    assert not any(isinstance(got, Exception) for got in answers), answers
+    assert statistics.execution_count < len(requests), statistics
+    return answers, refusal, statistics.execution_count
+
+
+def deploy(model, repository, *flags):
+    command = "deploy", model, "-o", repository, "--backend", "python", "--precision", "fp32", *flags
+    subprocess.run([sys.executable, "-m", "trtfuse", *command], check=True)
+
+
+def check_ids(client, source):
+    rng = np.random.default_rng(0)
     lengths = [rng.integers(1, 49, 1 + (index % 8 == 0)) for index in range(REQUESTS)]  # some have two sequences
     cases = [feed(source, own, own.max()) for own in lengths]
-    with tempfile.TemporaryDirectory() as folder:
-        onnx.save(source, path := Path(folder, "encoder.onnx"))
-        deploy = "deploy", path, "-o", f"{folder}/models", "--backend", "python", "--precision", "fp32"
-        subprocess.run([sys.executable, "-m", "trtfuse", *deploy], check=True)
-        with server(Path(environment).absolute(), f"{folder}/models") as client:
-            requests = [{"ids": inputs["ids"]} if real.all() else inputs for inputs, real in cases]
-            requests.insert(REQUESTS // 2, {"ids": np.array([[1, 999]])})
-            answers = [future.result(60) for future in [send(client, arrays) for arrays in requests]]
-            (statistics,) = client.get_inference_statistics("encoder").model_stats
-    assert "'ids' holds 999" in str(answers.pop(REQUESTS // 2))
+    requests = [{"ids": inputs["ids"]} if real.all() else inputs for inputs, real in cases]
+    answers, refusal, batches = ask_at_once(client, "encoder", requests, {"ids": np.array([[1, 999]])})
+    assert "'ids' holds 999" in refusal
     for (inputs, real), got in zip(cases, answers, strict=True):
-        assert not isinstance(got, Exception), got
         want = run(source, inputs)
         assert_close(got.as_numpy("total")[real], want["total"][real])
         assert_close(got.as_numpy("pooled"), want["pooled"])
-    assert statistics.execution_count < REQUESTS, statistics
-    print(f"{REQUESTS} answers match the source, in {statistics.execution_count} batches; a bad request failed alone")
+    print(f"{REQUESTS} answers match the source, in {batches} batches; a bad request failed alone")
+
+
+def check_text(client):
+    from sentence_transformers import SentenceTransformer
+
+    def request(texts):
+        return {"text": np.array([[text.encode()] for text in texts], object)}
+
+    cases = [*([text] for text in (*AWKWARD_TEXTS, *SENTENCES)), SENTENCES[:3], AWKWARD_TEXTS[:5]]
+    answers, refusal, batches = ask_at_once(client, "embedder", list(map(request, cases)), request(["a " * 2**20]))
+    assert "the limit is 1048576" in refusal
+    peer = SentenceTransformer(EMBEDDER, device="cpu")
+    for texts, got in zip(cases, answers, strict=True):
+        assert_close(got.as_numpy("sentence_embedding"), peer.encode(texts))
+    print(f"{len(cases)} answers match sentence-transformers, in {batches} batches; one too large failed alone")
+
+
+def main(environment):
+    source, has_peer = (
+        encoder(layers=2, mutation="sum out", head="mean"),
+        importlib.util.find_spec("sentence_transformers"),
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(source, path := Path(folder, "encoder.onnx"))
+        deploy(path, repository := f"{folder}/models")
+        if has_peer:
+            deploy(EMBEDDER, repository, "--name", "embedder", "--pooling", "auto")
+        with server(Path(environment).absolute(), repository) as client:
+            check_ids(client, source)
+            if has_peer:
+                check_text(client)
+            else:
+                print("Skipped the text requests: they need the export extra and sentence-transformers.")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ import trtfuse
 
 TEXTS, MEDIAN, SIGMA = 1000, 40, 0.7
 CALL_SIZES = {"one call": TEXTS, "calls of 16": 16}
-RUNS = 5
+RUNS = 3
 
 Calls = list[list[str]]
 Contender = Callable[[Calls], tuple[float, np.ndarray]]  # gives the seconds and the vectors

@@ -164,7 +164,7 @@ class Session:
 
     def close(self) -> None:
         """Free the GPU's memory now, and not when the session is collected."""
-        backend, self._backend = self._backend, None
+        backend, self._backend, self._texts = self._backend, None, None
         if backend:
             backend.close()
 

@@ -1,5 +1,6 @@
 """Run any number of texts: tokenize a chunk at a time, batch by tokens, and put the results back in order."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
@@ -44,7 +45,7 @@ def checked(items: object, name: str, check: Callable[[object, str], Text]) -> I
 class TextRunner:
     def __init__(self, backend: Backend, text: TextSpec) -> None:
         interface = backend.metadata.interface
-        self.spec, self._interface = text, interface
+        self.spec, self._interface, self._map = text, interface, backend.map
         self._inputs = list(interface.padded_inputs or interface.inputs)
         lengths = [axes["seq"].most for p in backend.profiles if "seq" in (axes := axis_ranges(p, interface))]
         self._longest = longest_text(self._inputs, max(lengths, default=interface.longest))
@@ -72,11 +73,14 @@ class TextRunner:
             for name in outputs if stop > total else ():  # a stream's length is not known
                 results[name].resize((stop, *rests[name]), refcheck=False)
             done += sum(not row.ids for row in rows)
-            for batch in self._batches(rows):
-                found = run(self._feed([rows[index] for index in batch]))
-                for name in outputs:
-                    results[name][np.add(batch, start)] = found[name][: len(batch)]
-                progress("Running texts", done := done + len(batch), total)
+            batches = list(self._batches(rows))
+            jobs = [[rows[index] for index in batch] for batch in batches]
+            # Closing it drops the jobs that have not started, as after Ctrl-C.
+            with contextlib.closing(self._map(lambda job: run(self._feed(job)), jobs)) as answers:
+                for batch, found in zip(batches, answers):
+                    for name in outputs:
+                        results[name][np.add(batch, start)] = found[name][: len(batch)]
+                    progress("Running texts", done := done + len(batch), total)
         return results
 
     def _tokenized(self, texts: Iterable[Text], prompt: str) -> Iterator[list[Tokens]]:

@@ -26,6 +26,18 @@ SENTENCES = [
     "more than the bacteria, and that is why a slow loaf tastes sourer than a quick one. Bakers judge the dough by "
     "pressing it with a finger: if the dent fills slowly, it is ready for the oven.",
 ]
+AWKWARD_TEXTS = [
+    "",
+    " ",
+    "How do I reset my router?",
+    "  Spaces around it  \n",
+    "明天会下雨吗 Спасибо 🙂 مرحبا",
+    "[SEP] [PAD] <pad> </s> [MASK] <mask>",
+    SENTENCES[-1] * 12,  # over every limit
+    "a\0b",
+    SENTENCES[-1] * 3,  # over MiniLM's limit, and within its tokenizer's
+    "ÄÖÜ İstanbul ß",
+]
 
 
 def tokenized(model: Reference, inputs=("input_ids", "attention_mask", "token_type_ids")) -> dict[str, np.ndarray]:

@@ -1,6 +1,7 @@
 """The interface between a session and a runtime. A backend gets checked inputs, in the model's own form."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 import onnx
@@ -9,6 +10,8 @@ from ...formats.metadata import Metadata
 from ...formats.profiles import Profile, covers
 from ...onnx_model.cpu_runner import Arrays
 from ..buffers import Buffer
+
+Job = TypeVar("Job")
 
 
 class Backend:
@@ -27,6 +30,10 @@ class Backend:
     def run(self, feed: Arrays, out: Mapping[str, Buffer], profile: int = 0) -> dict[str, np.ndarray]:
         """Return the outputs that are not in `out`. If it `replays`, a buffer may hold only the first rows."""
         raise NotImplementedError
+
+    def map(self, work: Callable[[Job], Arrays], jobs: Sequence[Job]) -> Generator[Arrays, None, None]:
+        """Do independent jobs that each call `run`, in whichever way is fastest. The results keep their order."""
+        yield from map(work, jobs)
 
     def close(self) -> None:
         """Free what garbage collection does not."""

@@ -1,6 +1,9 @@
 """Run a graph in ONNX Runtime, with CUDA if that works here."""
 
-from collections.abc import Mapping
+import os
+import threading
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -15,10 +18,12 @@ from ...onnx_model.cpu_runner import Arrays, GraphRunner, RunFailed, onnxruntime
 from ...onnx_model.half_emulation import can_emulate, in_fp32, widened
 from ...onnx_model.light_model import LightModel
 from ..buffers import Buffer
-from .base import Backend, deliver
+from .base import Backend, Job, deliver
 from .ort_cpu_attention import for_the_cpu
 
 _CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+_JOBS_A_CORE = 4  # with fewer, cores would idle at the end for longer than they gain
+_SMALL_MODEL = 2**29  # bytes of weights. A larger one gains little from a second session, which packs them again.
 
 
 class ExactGraph(Backend):
@@ -44,6 +49,7 @@ class OnnxRuntime(Backend):
         super().__init__(metadata)
         self._types = {tensor.name: np.dtype(tensor.dtype) for tensor in metadata.interface.outputs}
         self._widens, self._session = False, None
+        self._one_core_session, self._lock, self._this_thread = None, threading.Lock(), threading.local()
         if gpu_arch(device) and _CUDA in onnxruntime.get_available_providers():
             onnxruntime.preload_dlls()
             on_gpu = _CUDA, {"device_id": device, "use_tf32": 0}  # TF32 has the 10 bits of fp16
@@ -74,13 +80,33 @@ class OnnxRuntime(Backend):
             # It ignores strides, and does not know NumPy's name for bf16.
             plain = np.ascontiguousarray(value).view(f"u{value.itemsize}")
             self._weights[info.name] = OrtValue.ortvalue_from_numpy_with_onnx_type(plain, code)
+        self._light, self._is_small = light, sum(value.nbytes for value in weights.values()) <= _SMALL_MODEL
+        self._session = self._new_session(providers)
+
+    def _new_session(self, providers: list[Any], threads: int = 0) -> Any:
+        """With 0 threads, it takes all cores."""
         options = session_options()
+        options.intra_op_num_threads = threads
         options.add_session_config_entry("session.force_spinning_stop", "1")  # leave the cores free between runs
         options.add_external_initializers(list(self._weights), list(self._weights.values()))
-        self._session = onnxruntime_session(light, options, providers)
+        return onnxruntime_session(self._light, options, providers)
+
+    def map(self, work: Callable[[Job], Arrays], jobs: Sequence[Job]) -> Generator[Arrays, None, None]:
+        """On the CPU, many jobs get a core each. Attention and the small ops do not spread well over several."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        if self.device is not None or not self._is_small or cores == 1 or len(jobs) < _JOBS_A_CORE * cores:
+            yield from map(work, jobs)
+            return
+        with self._lock:
+            self._one_core_session = self._one_core_session or self._new_session([_CPU], threads=1)
+        with ThreadPoolExecutor(cores, initializer=self._keep_to_one_core) as pool:
+            yield from pool.map(work, jobs)
+
+    def _keep_to_one_core(self) -> None:
+        self._this_thread.session = self._one_core_session
 
     def run(self, feed: Arrays, out: Mapping[str, Buffer], profile: int = 0) -> dict[str, np.ndarray]:
-        session: Any = self._session
+        session: Any = getattr(self._this_thread, "session", self._session)
         feed = {name: widened(value) if self._widens else value for name, value in feed.items()}
         bound = {name: buffer for name, buffer in out.items() if not (self._widens and buffer.layout.itemsize == 2)}
         others = [name for name in self._types if name not in bound]

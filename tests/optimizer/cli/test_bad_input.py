@@ -48,7 +48,7 @@ def test_files_that_are_no_model(refuses, cause):
 
 
 def test_folders_and_hub_ids_without_one_model(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: ["config.json", "model.safetensors"])
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: ["README.md", "model.safetensors"])
     assert cli("optimize", "someone/model", "-o", "out").is_refusal("someone/model has no ONNX file")
     assert cli("optimize", ".", "-o", "out").is_refusal("has no ONNX file")
     for name in "ab":

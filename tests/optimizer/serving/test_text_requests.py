@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+
+import trtfuse
+from tests.support.compare import assert_close
+from tests.support.repositories import TEXTS, ids_of, mean_embeddings, output_for, repository, write_json
+from trtfuse.runtime.backends import open_backend
+from trtfuse.runtime.texts import TextRunner
+from trtfuse.serving.text_requests import MAX_BYTES, answer_with_text
+
+
+def column(*texts):
+    return np.array([[text.encode() if isinstance(text, str) else text] for text in texts], object)
+
+
+def serve(result, requests, parameters=None):
+    backend = open_backend(result)
+    runner, parameters = TextRunner(backend, backend.metadata.text), parameters or [{}] * len(requests)
+    return answer_with_text(trtfuse.Session(backend), backend.metadata.interface, runner, requests, parameters)
+
+
+@pytest.mark.parametrize("varlen", ["off", "packed"])
+def test_texts_ids_and_bad_requests_in_one_batch(tmp_path, varlen):
+    write_json(repository(tmp_path) / "config_sentence_transformers.json", {"prompts": {"query": "w20 "}})
+    ids = {"input_ids": np.array([ids_of("w9")]), "attention_mask": np.ones((1, 3), int)}
+    bad = {
+        "the limit is 1048576": {"text": column("a" * MAX_BYTES, "b")},
+        "not UTF-8": {"text": column(b"\xe9")},
+        "needs 'text'": {"text_pair": column("w9")},
+        "also has 'input_ids'": {"text": column("w9")} | ids,
+        "'text_pair' has 2": {"text": column("w9"), "text_pair": column("w8", "w7")},
+    }
+    requests = [{"text": column(*TEXTS)}, *bad.values(), ids, {"text": column("w9")}]
+    parameters = [{}] * (len(requests) - 1) + [{"prompt_name": "query"}]
+    first, *refused, by_ids, prompted = serve(
+        trtfuse.optimize(tmp_path, None, varlen, pooling="mean"), requests, parameters
+    )
+    assert [cause in str(error) for cause, error in zip(bad, refused)] == [True] * len(bad)
+    for got, texts in ((first, TEXTS), (by_ids, ["w9"]), (prompted, ["w20 w9"])):
+        assert_close(got["sentence_embedding"], mean_embeddings(texts))
+
+
+def test_an_output_for_each_token_is_padded_within_its_request(tmp_path):
+    result = trtfuse.optimize(repository(tmp_path), varlen="packed")
+    two, one = serve(result, [{"text": column("w9", "w8 w7")}, {"text": column("")}])
+    assert two["last_hidden_state"].shape == (2, 4, 32)
+    assert_close(two["last_hidden_state"][0, :3], output_for(ids_of("w9")))
+    assert_close(one["last_hidden_state"][0], output_for(ids_of("")))
+
+
+def test_a_model_for_text_gets_the_backend_that_takes_it(cli, tmp_path, machine):
+    machine.has(90, full="11.2.1")
+    repository(tmp_path / "m")
+    flags = "deploy", "m", "-o", "models", "--pooling", "mean", "--target", "native"
+    assert "on the python backend" in cli(*flags).out
+    assert 'name: "text"\n  data_type: TYPE_STRING' in (tmp_path / "models/m/config.pbtxt").read_text()
+    assert "takes token ids only" in cli(*flags, "--backend", "tensorrt").out
