@@ -1,3 +1,4 @@
+import gc
 from typing import NamedTuple
 
 import onnx
@@ -46,6 +47,12 @@ def cache_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("TRTFUSE_CACHE", str(folder))
     return folder
+
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_imports():
+    """PyTorch and transformers leave a million objects, which every later collection would go through again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
