@@ -48,6 +48,7 @@ def cache_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TRTFUSE_CACHE", str(folder))
     return folder
 
+
 @pytest.fixture(autouse=True, scope="module")
 def _frozen_imports():
     """PyTorch and transformers leave a million objects, which every later collection would go through again."""

@@ -74,7 +74,7 @@ def ask_at_once(client, model, requests, bad):
     """The answers, the one to `bad`, which is sent among them, and the number of batches."""
     middle = len(requests) // 2
     futures = [send(client, model, arrays) for arrays in (*requests[:middle], bad, *requests[middle:])]
-    answers = [future.result(120) for future in futures]
+    answers = [future.result(60) for future in futures]
     refusal = str(answers.pop(middle))
     (statistics,) = client.get_inference_statistics(model).model_stats
     assert not any(isinstance(got, Exception) for got in answers), answers
@@ -117,10 +117,8 @@ def check_text(client):
 
 
 def main(environment):
-    source, has_peer = (
-        encoder(layers=2, mutation="sum out", head="mean"),
-        importlib.util.find_spec("sentence_transformers"),
-    )
+    source = encoder(layers=2, mutation="sum out", head="mean")
+    has_peer = importlib.util.find_spec("sentence_transformers") is not None
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(source, path := Path(folder, "encoder.onnx"))
         deploy(path, repository := f"{folder}/models")

@@ -29,7 +29,10 @@ Pooling = Annotated[
     options.Pooling | None, _option(help="Output one embedding for each text; auto follows the repository.")
 ]
 Runtime = Annotated[options.Runtime | None, _option(help="Default: tensorrt for an engine, else onnxruntime.")]
-Backend = Annotated[options.ServerBackend | None, _option(help="Default: tensorrt with full TensorRT and a GPU.")]
+Backend = Annotated[
+    options.ServerBackend | None,
+    _option(help="Default: tensorrt with full TensorRT and a GPU, but python for a checkpoint or with --pooling."),
+]
 Batch = Annotated[
     list[str] | None, _option(help="Batch sizes; repeat for more profiles. Default: 1:8:32.", metavar=_RANGE)
 ]

@@ -56,6 +56,14 @@ def test_folders_and_hub_ids_without_one_model(cli, tmp_path, monkeypatch):
     assert cli("optimize", ".", "-o", "out").is_refusal("several", "a.onnx, b.onnx")
 
 
+def test_a_hub_checkpoint_without_the_export_extra(cli, tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text("{}")
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: ["config.json", "model.safetensors"])
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name, revision: tmp_path / name)
+    monkeypatch.setattr("trtfuse.checkpoints.exports._EXTRA", ("absent_package",))
+    assert cli("optimize", "someone/model", "-o", "out").is_refusal("someone/model has no ONNX file", "pip install")
+
+
 @pytest.mark.parametrize("cause", ["put it beside the model", "too short", "outside its folder"])
 def test_external_data(refuses, tmp_path, cause):
     model, data = encoder(), tmp_path / "weights"
