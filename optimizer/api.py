@@ -9,7 +9,7 @@ from .compiler.explain import Explanation, explain_model
 from .files import PathLike
 from .formats.report import Verification
 from .onnx_model.read import Model
-from .optimizing import optimize_model
+from .optimizing.optimize import optimize_model
 from .options import Progress, Ranges, Settings, Target, TrtexecShapes, UserPass, require_choice, silent
 from .pooling import read_with_pooling
 from .result import Result
@@ -24,6 +24,7 @@ def optimize(
     target: str = "plugin",
     *,
     pooling: str | None = None,
+    quantize: str | None = None,
     seq: Ranges = None,
     jit: bool = False,
     verify: bool = True,
@@ -46,11 +47,12 @@ def optimize(
         target: "plugin" keeps the fused ops, and "native" lowers them to standard ops.
         pooling: Make `sentence_embedding` the only output: "mean", "cls", "last", "max", or "auto" to follow the
             repository's sentence-transformers modules. None keeps the outputs.
+        quantize: "int8" or "fp8" puts the layers' projections in 8 bits. The rest follows `precision`.
         seq: Sequence lengths, as "MIN:OPT:MAX" or a tuple. Give it if you need more than 512 tokens.
         jit: Launch the plugins from Python, instead of embedding their kernels in the engine.
         verify: Compare the result's outputs with the source's.
         tolerance: The largest error that passes, as a fraction of an output's range. None is 1e-4 for fp32, 0.02 for
-            fp16 and 0.1 for bf16.
+            fp16 and 0.1 for bf16. For a result in 8 bits it is the largest loss, and None is 0.1.
         samples: Your own inputs, as a text, JSON Lines or `.npz` file, for verification and for measuring fp16 ranges.
         keep_fp32: Names, op types or glob patterns of the nodes to keep in fp32.
         skip: Names of passes to leave out.
@@ -80,6 +82,7 @@ def build(
     target: str | None = None,
     *,
     pooling: str | None = None,
+    quantize: str | None = None,
     batch: Ranges = None,
     seq: Ranges = None,
     tokens: Ranges = None,
@@ -117,7 +120,8 @@ def build(
         gpus: The GPUs for TensorRT-RTX to build for, such as `["sm_89"]`.
         workspace: The builder's limit on scratch memory, in bytes or as a size such as "2G".
         timing_cache: A file in which full TensorRT keeps its timings between builds.
-        pooling, jit, verify, tolerance, samples, keep_fp32, skip, before, after, dump, progress: As in `optimize`.
+        pooling, quantize, jit, verify, tolerance, samples: As in `optimize`.
+        keep_fp32, skip, before, after, dump, progress: As in `optimize`.
 
     Returns:
         The engine's graph, its report and its path. `load` runs it.

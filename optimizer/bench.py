@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,11 @@ from trtfuse.plugins.launch.gpu import gpu_arch
 from .building.candidates import Candidates
 from .building.choosing import analyse, build_all, sessions_of
 from .building.race import Traffic, race
+from .building.write import toolchain_for
 from .engine.toolchain import toolchain_that_runs
 from .formats.profiles import DEFAULT_BATCH, ProfileSpec, default_seq
 from .onnx_model.light_model import LightModel
-from .optimizing import optimize_model
+from .optimizing.optimize import optimize_model
 from .options import Settings
 from .runtime.session import Session, load
 
@@ -29,11 +31,13 @@ def compare_speed(model: LightModel, settings: Settings, runs: int) -> dict[str,
     else:
         traffic = Traffic.drawn(signature, count, next(iter(ranges["seq"]), default_seq(signature.longest)))
     model = replace(model, is_for_text=False)  # so that it gets no profile beyond the lengths that are timed
-    settings = replace(settings, samples=None)  # they choose the batches to time, and are not for verification
+    if not settings.quantize:  # they choose the batches to time, and serve for nothing else but calibration
+        settings = replace(settings, samples=None)
 
     with tempfile.TemporaryDirectory(prefix="trtfuse-") as folder:
         if toolchain := toolchain_that_runs():
             settings = replace(settings, precision=settings.precision or "fp16")
+            toolchain = toolchain_for(model, settings, toolchain)
             candidates = Candidates(source=model, settings=settings, toolchain=toolchain, folder=Path(folder))
             engines, notes = build_all(candidates, signature)
             contenders = sessions_of(engines)
@@ -52,13 +56,14 @@ def _graphs(model: LightModel, settings: Settings) -> dict[str, Callable[[], Ses
     """The contenders on a machine where no engine can run."""
     precision = settings.precision or ("fp16" if gpu_arch() else None)
 
-    def optimized(target: str, runtime: str) -> Session:
-        return load(optimize_model(model, replace(settings, precision=precision, target=target)).result, runtime)
+    def optimized(target: str, runtime: str, quantize: str | None) -> Session:
+        own = replace(settings, precision=precision, target=target, quantize=quantize)
+        return load(optimize_model(model, own).result, runtime)
 
-    graphs = {
-        "source": lambda: load(model),
-        "result": lambda: optimized("native" if gpu_arch() else "plugin", "onnxruntime"),
-    }
-    if gpu_arch():
-        graphs["kernels"] = lambda: optimized("plugin", "kernels")
+    graphs: dict[str, Callable[[], Session]] = {"source": lambda: load(model)}
+    for quantize in dict.fromkeys((None, settings.quantize)):
+        suffix = f" in {quantize}" if quantize else ""
+        graphs[f"result{suffix}"] = partial(optimized, "native" if gpu_arch() else "plugin", "onnxruntime", quantize)
+        if gpu_arch():
+            graphs[f"kernels{suffix}"] = partial(optimized, "plugin", "kernels", quantize)
     return graphs

@@ -23,7 +23,7 @@ from .files import PathLike, json_bytes, require_writable, write_bytes
 from .formats.report import Report
 from .onnx_model.light_model import LightModel
 from .onnx_model.read import Model
-from .optimizing import optimize_model
+from .optimizing.optimize import optimize_model
 from .options import Settings, UserPass
 from .pooling import read_with_pooling
 from .text_files import parse_json, read_text

@@ -14,6 +14,7 @@ Varlen = Literal["off", "inside", "packed"]
 Target = Literal["plugin", "native"]
 BuildTarget = Literal["plugin", "native", "fastest"]
 Pooling = Literal["auto", "mean", "cls", "last", "max"]
+Quantize = Literal["int8", "fp8"]
 Runtime = Literal["onnxruntime", "kernels", "tensorrt"]
 ServerBackend = Literal["tensorrt", "python"]
 
@@ -37,6 +38,7 @@ class Settings:
     pack_if_possible: bool = False  # try varlen "packed" first. It is what `deploy` does when it is given no varlen.
     target: str | None = None  # None is "plugin" for a graph, and the first that works for an engine
     pooling: str | None = None
+    quantize: str | None = None
     jit: bool = False
     keep_fp32: Collection[str] = ()
     skip: Collection[str] = ()
@@ -80,6 +82,8 @@ class Settings:
             require_choice("target", self.target, BuildTarget)
         if self.pooling is not None:
             require_choice("pooling", self.pooling, Pooling)
+        if self.quantize is not None:
+            require_choice("quantize", self.quantize, Quantize)
         if self.tolerance is not None:
             object.__setattr__(self, "tolerance", _checked_tolerance(self.tolerance))
         if self.jit and self.target == "native":

@@ -26,10 +26,12 @@ from ..formats.profiles import ProfileSpec
 from ..formats.report import Verification
 from ..onnx_model.cpu_runner import RunFailed
 from ..onnx_model.light_model import LightModel
-from ..optimizing import Optimized, optimize_model
+from ..optimizing.optimize import optimize_model
+from ..optimizing.verified import Optimized
 from ..options import Settings
 from ..result import Result, light_model
-from ..verification.compare import engine_subject, verify_result
+from ..verification.compare import engine_subject
+from ..verification.eight_bits import verify_any
 from ..verification.engine_trials import trials_in_child
 from ..verification.reference import Reference
 
@@ -37,6 +39,10 @@ logger = logging.getLogger(__name__)
 
 PLAIN, NATIVE, PLUGIN = "plain engine", "native engine", "plugin engine"
 PACKED_ATTENTION = "native engine with packed attention"
+_INT8_ON_RTX = (
+    "NVIDIA's support matrix for TensorRT-RTX lists INT8 for weights alone, so it promises no speed for "
+    "INT8 activations; it does list FP8 from sm_89 on"
+)
 FAILURES = (BuildFailed, CheckFailed)  # after one of these, the next candidate is tried
 
 
@@ -65,9 +71,19 @@ class Candidates:
     def plain(self, settings: Settings, paddings: Sequence[Padding]) -> Built:
         """The baseline: what TensorRT makes of the source in the same precision, with its padding and no fusion."""
         skip = (*settings.skip, *(step.name for step in FUSION if not step.only_respells))
-        settings = replace(_for_native(settings), varlen="off", pack_if_possible=False, skip=skip, dump=None)
+        settings = replace(
+            _for_native(settings), varlen="off", pack_if_possible=False, skip=skip, dump=None, quantize=None
+        )
         graph = self._optimize(settings, paddings)
         return self._build(PLAIN, graph, light_model(graph.result), graph.metadata, settings)
+
+    def unquantized(self) -> "Candidates":
+        """The same candidates in their precision alone, in a folder of their own."""
+        (folder := self.folder / "unquantized").mkdir()
+        settings = replace(self.settings, quantize=None, tolerance=None, dump=None)
+        return Candidates(
+            source=self.source, settings=settings, toolchain=self.toolchain, folder=folder, timings=self.timings
+        )
 
     @property
     def _runs_engines(self) -> bool:
@@ -99,9 +115,11 @@ class Candidates:
             return None
         if not graph.suits_packed_attention:
             return None
-        compiled = compile_model(self.source, replace(_for_native(self.settings), dump=None), packed_attention=True)
+        settings = replace(graph.settings, dump=None)
+        compiled = compile_model(self.source, settings, recipes=graph.recipes, packed_attention=True)
         model = _without_expanded_masks(compiled.model) or compiled.model
-        built = self._build(PACKED_ATTENTION, graph, model, compiled.metadata, self.settings)
+        metadata = replace(compiled.metadata, losses=graph.metadata.losses)
+        built = self._build(PACKED_ATTENTION, graph, model, metadata, self.settings)
         verification = built.result.report.verification
         return built if verification and verification.ran == "engine" else None
 
@@ -139,6 +157,8 @@ class Candidates:
         metadata_path(path).write_bytes(json_bytes(described.to_dict()))
         engine = {key: value for key, value in described.to_dict().items() if key != "text"}  # it is megabytes long
         report = replace(graph.result.report, engine=engine, built=name, notes=[*graph.result.report.notes])
+        if metadata.quantize == "int8" and job.distribution == RTX:
+            report.notes.append(_INT8_ON_RTX)
         not_run = self.toolchain.why_not_run() if gpu_arch() else None
         if self._runs_engines:
             try:
@@ -154,7 +174,7 @@ class Candidates:
         try:
             with trials_in_child(path) as trials:
                 subject = engine_subject(trials, described.model, described.profiles)
-                return verify_result(Reference(source), subject, self.settings.tolerance)
+                return verify_any(Reference(source), subject, None, self.settings.tolerance)
         except (CheckFailed, RunFailed) as error:
             reason = str(error).removeprefix("verification failed: ").replace(str(path), "it")
             raise CheckFailed(f"verification failed on the GPU, in the {name}: {reason}") from None

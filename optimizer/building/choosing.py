@@ -68,6 +68,8 @@ def fastest(candidates: Candidates, with_plugins: bool) -> Built:
     if not ranking:
         raise Error(f"no engine with packed inputs could be timed. {' '.join(found['notes'])}")
     winner = next(engine for engine in engines if engine.name == ranking[0])
+    if settings.quantize and not winner.metadata.model.quantize:
+        found["notes"].append(f"The {winner.name} is the fastest, so the result is not in {settings.quantize}.")
     winner.result.report.race = found
     return winner
 
@@ -93,6 +95,15 @@ def build_all(candidates: Candidates, signature: Signature, with_plugins: bool =
         except FAILURES as error:
             failures[name] = error
     settings = candidates.settings
+    if settings.quantize:
+        if not engines:
+            raise _all_failed(failures)
+        candidates, engines = candidates.unquantized(), [_in_8_bits(built) for built in engines]
+        try:
+            engines.insert(0, first_that_works(candidates, None if with_plugins else "native"))
+        except FAILURES as error:
+            failures[f"engine in {settings.precision}"] = error
+        settings = candidates.settings
     if settings.varlen == "packed" and not engines:  # the plain engine has other inputs, so it cannot stand in
         raise _all_failed(failures)
     if engines and _is_packed(engines[0]):  # give the plain engine the same batch sizes and lengths
@@ -106,6 +117,10 @@ def build_all(candidates: Candidates, signature: Signature, with_plugins: bool =
             raise _all_failed(failures) from None
         failures[PLAIN] = error
     return engines, notes + [left_out(name, error) for name, error in failures.items()]
+
+
+def _in_8_bits(built: Built) -> Built:
+    return replace(built, name=f"{built.name} in {built.metadata.model.quantize}")
 
 
 def sessions_of(engines: list[Built]) -> dict[str, Callable[[], Session]]:

@@ -11,8 +11,10 @@ from ..formats.distributions import FULL
 from ..formats.engine_metadata import metadata_path
 from ..formats.profiles import for_whole_texts
 from ..onnx_model.light_model import LightModel
+from ..onnx_model.quantizers import Quantizers, integer_op, uses_fp8
 from ..options import Settings
 from ..result import Result
+from ..verification.eight_bits import START_FROM_FLOAT
 from .candidates import Candidates
 from .choosing import fastest, first_that_works
 
@@ -25,10 +27,23 @@ def require_buildable(toolchain: Toolchain, target: str | None) -> None:
         raise Unsupported(f"target fastest runs each engine to time it, and cannot here: {reason}")
 
 
+def toolchain_for(source: LightModel, settings: Settings, toolchain: Toolchain) -> Toolchain:
+    """Refuses 8 bits that TensorRT or the GPU cannot have. FP8 narrows the default list of GPUs."""
+    if node := integer_op(source):
+        raise Unsupported(f"TensorRT cannot take {node.op_type} node {node.name!r}; {START_FROM_FLOAT}")
+    if node := Quantizers(source).with_zero_point():
+        cause = f"TensorRT takes only symmetric quantization, and node {node.name!r} has a zero point or unsigned codes"
+        raise Unsupported(f"{cause}; {START_FROM_FLOAT}")
+    if settings.quantize == "fp8" or uses_fp8(source):
+        return toolchain.for_fp8(is_named=bool(settings.gpus))
+    return toolchain
+
+
 def write_engine(source: LightModel, output: PathLike, settings: Settings, *, races_plugins: bool = True) -> Result:
     """Write the engine and its metadata. Without `races_plugins`, target "fastest" leaves the plugin engine out."""
     settings = for_whole_texts(settings, source.default_length)
-    toolchain, timing_cache = find_toolchain(parse_gpus(settings.gpus)), settings.timing_cache
+    toolchain = toolchain_for(source, settings, find_toolchain(parse_gpus(settings.gpus)))
+    timing_cache = settings.timing_cache
     target = settings.target or ("plugin" if settings.jit else None)
     require_buildable(toolchain, target)
     for path in (output, metadata_path(output)):

@@ -72,6 +72,7 @@ def build(
     varlen: flags.Varlen = "off",
     target: flags.BuildTarget = None,
     pooling: flags.Pooling = None,
+    quantize: flags.Quantize = None,
     batch: flags.Batch = None,
     seq: flags.Seq = None,
     tokens: flags.Tokens = None,
@@ -111,6 +112,7 @@ def optimize(
     varlen: flags.Varlen = "off",
     target: flags.Target = None,
     pooling: flags.Pooling = None,
+    quantize: flags.Quantize = None,
     seq: flags.Seq = None,
     jit: flags.Jit = False,
     samples: flags.Samples = None,
@@ -123,7 +125,7 @@ def optimize(
     verbose: flags.Verbose = False,
 ) -> None:
     """Optimize and verify, and stop at the ONNX graph."""
-    from ..optimizing import optimize_model
+    from ..optimizing.optimize import optimize_model
 
     settings = _settings(locals())
     source = _read(model, settings, [output, report], samples)
@@ -208,11 +210,13 @@ def bench(
     precision: flags.Precision = None,
     varlen: flags.Varlen = "off",
     pooling: flags.Pooling = None,
+    quantize: flags.Quantize = None,
     batch: flags.Batch = None,
     seq: flags.Seq = None,
     samples: flags.Samples = None,
     runs: flags.Runs = 50,
     report: flags.Report = None,
+    tolerance: flags.Tolerance = None,
     verbose: flags.Verbose = False,
 ) -> None:
     """Time the source and the result side by side, on the best runtime here."""
@@ -238,6 +242,7 @@ def deploy(
     varlen: flags.AnyVarlen = None,
     target: flags.BuildTarget = None,
     pooling: flags.Pooling = None,
+    quantize: flags.Quantize = None,
     gpus: flags.Gpus = None,
     batch: flags.Batch = None,
     seq: flags.Seq = None,

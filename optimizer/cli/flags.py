@@ -28,6 +28,7 @@ BuildTarget = Annotated[
 Pooling = Annotated[
     options.Pooling | None, _option(help="Output one embedding for each text; auto follows the repository.")
 ]
+Quantize = Annotated[options.Quantize | None, _option(help="Projections in 8 bits; the rest follows --precision.")]
 Runtime = Annotated[options.Runtime | None, _option(help="Default: tensorrt for an engine, else onnxruntime.")]
 Backend = Annotated[
     options.ServerBackend | None,

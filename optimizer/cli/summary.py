@@ -10,7 +10,7 @@ from ..building.candidates import PACKED_ATTENTION, PLAIN
 from ..compiler.explain import Explanation, explanation_lines, explicit_bias_lines, padded_again_lines
 from ..counts import Comparison
 from ..formats.distributions import DISTRIBUTIONS
-from ..formats.report import Report, Verification
+from ..formats.report import EightBitCheck, Report, Verification
 from .console import say, say_rows
 
 _FAMILIES_WITH_KERNELS = {op.family for op in OPS.values() if isinstance(op, PluginOp)}
@@ -31,6 +31,7 @@ def say_report(report: Report, output: object) -> None:
         *_labelled("Costly", explicit_bias_lines(report)),
         *_labelled("Padded", _padded_again(report)),
         *_labelled("In fp32", _precision(report)),
+        *_labelled("8 bits", _quantization(report)),
         *_labelled("Assumes", ["; ".join(report.assumes)] if report.assumes else []),
         *_labelled("Text", _text(report)),
         *_labelled("Engine", _engine(report)),
@@ -69,6 +70,23 @@ def _padded_again(report: Report) -> list[str]:
     return lines
 
 
+def _quantization(report: Report) -> list[str]:
+    if (found := report.quantization) is None:
+        return []
+    scales = {"per token": "a scale for each token", "static": "static scales", "weights only": "float activations"}
+    line = f"{int(100 * found.share)}% of the layers' projection weights are in {found.format}"
+    line += f", with {scales[found.scaling]}"
+    if found.from_source:
+        line += ", as in the source"
+    elif found.calibrated_on:
+        line += f"; {'calibrated' if found.scaling == 'static' else 'smoothed'} on {found.calibrated_on}"
+    lines = [line]
+    if found.dropped:
+        lines.append(f"dropped {found.dropped} of its quantizers that feed no projection, such as those in attention")
+    names = [one.node + (f" ({one.share:.0%} of the loss)" if one.share else "") for one in found.left_out]
+    return [*lines, f"left out: {', '.join(names)}"] if names else lines
+
+
 def _text(report: Report) -> list[str]:
     if (text := report.text) is None:
         return ["no tokenizer came with the model, so it takes token ids"] if report.pooling else []
@@ -103,15 +121,26 @@ def say_race(found: dict[str, Any]) -> None:
 
 def verification_rows(found: Verification) -> list[tuple[str, str]]:
     measures = f"error {found.error:.2g} of the range (limit {found.tolerance:g}), lowest row cosine {found.cosine:.6f}"
-    rows = [
-        ("Verified", f"the {found.ran}, in {found.on}"),
-        ("", f"{len(found.trials)} trials against the source: {measures}"),
-    ]
+    lines = [f"the {found.ran}, in {found.on}"]
+    if found.eight_bits:
+        lines += _loss(found, found.eight_bits)
+    else:
+        lines.append(f"{len(found.trials)} trials against the source: {measures}")
     if found.compared_up_to:
-        rows.append(
-            ("", f"compared up to {found.compared_up_to} tokens; longer sequences rest on the graph's structure")
-        )
-    return rows
+        lines.append(f"compared up to {found.compared_up_to} tokens; longer sequences rest on the graph's structure")
+    return _labelled("Verified", lines)
+
+
+def _loss(found: Verification, check: EightBitCheck) -> list[str]:
+    line = f"in 8 bits, on {check.measured_on}: loss {found.error:.2g} against the source (limit {found.tolerance:.2g})"
+    if check.mean_cosine is not None:
+        line += f", mean cosine {check.mean_cosine:.4f}, lowest {found.cosine:.4f}"
+    if check.unrounded_error is None:
+        return [line]
+    return [
+        f"without 8-bit rounding: error {check.unrounded_error:.2g} of the range (limit {check.unrounded_tolerance:g})",
+        line,
+    ]
 
 
 def _labelled(label: str, lines: list[str]) -> list[tuple[str, str]]:

@@ -10,6 +10,7 @@ from trtfuse.passes.canonicalize.decompose import expand_products
 from trtfuse.passes.canonicalize.fold_sizes import fold_sizes
 from trtfuse.passes.canonicalize.norms import canonical_norms
 from trtfuse.passes.canonicalize.pick_early import pick_early
+from trtfuse.passes.canonicalize.quantizers import canonical_quantizers
 from trtfuse.passes.canonicalize.shape_reads import resolve_shape_reads
 from trtfuse.passes.canonicalize.simplify import simplify
 from trtfuse.passes.fuse.attention import fuse_attention
@@ -33,6 +34,7 @@ class Pass(NamedTuple):
 FUSION = [
     Pass("simplify", simplify, only_respells=True),
     Pass("expand-products", expand_products, only_respells=True),
+    Pass("quantizers", canonical_quantizers, only_respells=True),
     Pass("resolve-shapes", resolve_shape_reads, only_respells=True),
     Pass("simplify", simplify, only_respells=True),
     Pass("fold-sizes", fold_sizes, only_respells=True),

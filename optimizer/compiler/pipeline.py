@@ -20,6 +20,7 @@ from trtfuse.passes.lower.length_guard import guard_lengths
 from trtfuse.passes.lower.nan_guards import delay_nan_guards
 from trtfuse.passes.lower.native import lower
 from trtfuse.passes.lower.native_packed_attention import suits_packed_attention
+from trtfuse.passes.lower.quantize import Recipe, quantize
 from trtfuse.passes.varlen.remove_padding import CANNOT_PACK, CannotPack, Removal, plan_removal, remove_padding
 from trtfuse.plugins.ops.catalog import count_families, fused_op
 
@@ -32,6 +33,7 @@ from ..onnx_model.light_model import LightModel
 from ..onnx_model.normalize import import_graph
 from ..options import Settings
 from .caveats import assumptions_in_words, padding_notes, shape_notes
+from .eight_bits import describe_quantization
 from .emit import export
 from .infer_interface import axis_limits, packed_interface, padded_interface, padded_signature, pads_again
 from .narrowing import narrow_graph
@@ -43,11 +45,16 @@ from .text_source import describe_text, fit_text
 
 
 def compile_model(
-    model: LightModel, settings: Settings, *, paddings: Sequence[Padding] = (), packed_attention: bool = False
+    model: LightModel,
+    settings: Settings,
+    *,
+    paddings: Sequence[Padding] = (),
+    recipes: Sequence[Recipe | None] = (),
+    packed_attention: bool = False,
 ) -> Compiled:
-    """Run all the stages. The keyword arguments go to `fuse` and `finish`."""
+    """Run all the stages. The keyword arguments go to `fuse`, `narrow` and `finish`."""
     unpadded = unpad(fuse(model, settings, paddings=paddings), settings)
-    return finish(narrow(unpadded, settings), settings, packed_attention=packed_attention)
+    return finish(narrow(unpadded, settings, recipes=recipes), settings, packed_attention=packed_attention)
 
 
 def fuse(model: LightModel, settings: Settings, *, paddings: Sequence[Padding] = (), longest: int = 0) -> Fused:
@@ -150,9 +157,13 @@ def _remove_padding(fused: Fused, removal: Removal) -> list[str]:
     return notes
 
 
-def narrow(unpadded: Unpadded, settings: Settings, peaks: Peaks | None = None) -> Narrowed:
-    """Convert the graph to half precision, if the settings or the source call for it."""
+def narrow(
+    unpadded: Unpadded, settings: Settings, peaks: Peaks | None = None, recipes: Sequence[Recipe | None] = ()
+) -> Narrowed:
+    """Quantize by the `recipes`, and convert the rest to half precision if the settings or the source call for it."""
     fused = unpadded.fused
+    if recipes:
+        fused.passes.run(fused.graph, "quantize", lambda graph: quantize(graph, recipes))
     precision = settings.precision or fused.source.precision
     if precision == "fp32":
         if settings.keep_fp32:
@@ -173,6 +184,7 @@ def finish(narrowed: Narrowed, settings: Settings, *, packed_attention: bool = F
     graph, source = fused.graph, fused.source
     interface = replace(unpadded.interface, assumes=source.signature.assumes)
     casts = sum(graph.is_activation(node.outputs[0]) for node in graph.nodes("Cast"))
+    quantization = describe_quantization(graph)
     target, could_pack_attention = "native" if settings.target == "native" else "plugin", False
     if target == "native":
         if narrowed.precision != "fp32":
@@ -190,6 +202,10 @@ def finish(narrowed: Narrowed, settings: Settings, *, packed_attention: bool = F
             node.attrs["aot"] = int(not settings.jit)
 
     metadata = Metadata(narrowed.precision, unpadded.varlen, target, interface, source.pooling, source.text)
+    if quantization and quantization.scaling != "weights only":
+        metadata = replace(metadata, quantize=quantization.format)
+    elif source.earlier:
+        metadata = replace(metadata, quantize=source.earlier.quantize)
     model = export(graph, source.model, source.token_outputs)
     metadata.write(model.proto)
     report = Report(
@@ -210,6 +226,7 @@ def finish(narrowed: Narrowed, settings: Settings, *, packed_attention: bool = F
         explicit_biases=graph.explicit_biases,
         padded_again=graph.padded_again,
         pooling=source.pooling,
+        quantization=quantization,
         text=describe_text(source.text, source.signature, ProfileSpec(settings).longest) if source.text else None,
         assumes=assumptions_in_words(interface),
         varlen_obstacle=None if fused.varlen_applies else str(fused.packable).removeprefix(CANNOT_PACK),

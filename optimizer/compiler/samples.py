@@ -52,9 +52,11 @@ def read_samples(
     return _batches(_tokenized(values, signature, text), signature, batch, str(path))
 
 
-def sentence_batches(signature: Signature, text: TextSpec, pairs: bool) -> list[Feed]:
+def sentence_batches(
+    signature: Signature, text: TextSpec, pairs: bool, sentences: Sequence[str] = SENTENCES
+) -> list[Feed]:
     """The built-in sentences. There are none if the tokenizer or the model's inputs do not take them."""
-    texts: Sequence[Any] = [list(pair) for pair in zip(SENTENCES, reversed(SENTENCES))] if pairs else SENTENCES
+    texts: Sequence[Any] = [list(pair) for pair in zip(sentences, reversed(sentences))] if pairs else sentences
     values = {f"built-in sentence {number}": value for number, value in enumerate(texts, 1)}
     try:
         return _batches(_tokenized(values, signature, text), signature, _BATCH, "the built-in sentences")

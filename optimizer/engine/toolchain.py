@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,6 +22,7 @@ _RUNTIME_CONFIG = (10, 11)  # which `load` needs
 _NATIVE_OPS = (10, 15)  # Attention and RMSNormalization
 _PACKED_ATTENTION = (11, 1)
 _PLUGINS_WITH_NUMPY_2_4 = (11, 2, 1)
+_FP8_ARCH = 89
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,14 @@ class Toolchain:
     @property
     def has_packed_attention(self) -> bool:
         return self.distribution == FULL and self.version >= _PACKED_ATTENTION
+
+    def for_fp8(self, is_named: bool) -> "Toolchain":
+        """Without the GPUs that lack FP8. Raises if the user has named one of those, or else has one."""
+        wanted = self.gpus if is_named else [gpu_arch() or _FP8_ARCH]
+        if lacking := [f"sm_{gpu}" for gpu in wanted if gpu < _FP8_ARCH]:
+            advice = f"use --quantize int8 on the float model, or --gpu sm_{_FP8_ARCH}"
+            raise Unsupported(f"FP8 needs sm_{_FP8_ARCH} or later, and not {', '.join(lacking)}; {advice}")
+        return replace(self, gpus=tuple(gpu for gpu in self.gpus if gpu >= _FP8_ARCH))
 
     def why_no_plugins(self) -> str | None:
         if self.distribution == RTX:

@@ -3,13 +3,13 @@
 import json
 from dataclasses import asdict, dataclass
 from importlib import metadata as packages
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import onnx
 
 from ..errors import Error, one_line
-from ..options import Pooling, Precision, Target, Varlen
+from ..options import Pooling, Precision, Quantize, Target, Varlen
 from ..text.spec import TextSpec
 from .interface import Interface, Positive
 from .stored_interface import read_interface
@@ -29,6 +29,8 @@ class _Settings(msgspec.Struct):
     target: Target
     pooling: Pooling | None = None
     text: TextSpec | None = None
+    quantize: Quantize | None = None
+    losses: dict[str, Annotated[float, msgspec.Meta(ge=0)]] | None = None
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,13 @@ class Metadata:
     interface: Interface
     pooling: str | None = None  # as it was asked for
     text: TextSpec | None = None
+    quantize: str | None = None  # the format that its projections round their inputs to
+    losses: dict[str, float] | None = None  # of `--quantize`, by kind of input. Later checks are held to them.
 
     def to_dict(self) -> dict[str, Any]:
         settings = {"precision": self.precision, "varlen": self.varlen, "target": self.target}
-        optional = {"pooling": self.pooling, "text": self.text and asdict(self.text)}
+        optional: dict[str, Any] = {"pooling": self.pooling, "text": self.text and asdict(self.text)}
+        optional |= {"quantize": self.quantize, "losses": self.losses}
         return {"format": FORMAT, **settings, **asdict(self.interface), **{k: v for k, v in optional.items() if v}}
 
     @classmethod
@@ -56,10 +61,11 @@ class Metadata:
         names = {spec.name for spec in interface.padded_inputs or interface.inputs}
         if settings.text and set(settings.text.inputs) != names:
             raise ValueError("`text` does not match the inputs")
-        return cls(settings.precision, settings.varlen, settings.target, interface, settings.pooling, settings.text)
+        return cls(interface=interface, **msgspec.structs.asdict(settings))
 
     def write(self, model: onnx.ModelProto) -> None:
-        model.metadata_props.add(key=KEY, value=json.dumps(self.to_dict()))
+        entry = next((entry for entry in model.metadata_props if entry.key == KEY), None)
+        (entry or model.metadata_props.add(key=KEY)).value = json.dumps(self.to_dict())
 
 
 def read_metadata(model: onnx.ModelProto) -> Metadata | None:

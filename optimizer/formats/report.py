@@ -20,6 +20,18 @@ class PassRecord:
 
 
 @dataclass(frozen=True)
+class EightBitCheck:
+    """For a result in 8 bits, whose `error` is its loss and whose `cosine` is the lowest of any sequence."""
+
+    measured_on: str
+    mean_cosine: float | None  # None for outputs as narrow as logits
+    losses: dict[str, float]  # on each kind of input
+    source_loss: float | None  # what a quantized source's own rounding loses
+    unrounded_error: float | None = None  # of the graph without that rounding, if it was compared
+    unrounded_tolerance: float | None = None
+
+
+@dataclass(frozen=True)
 class Verification:
     """A comparison that passed. One that fails is an error."""
 
@@ -31,6 +43,7 @@ class Verification:
     cosine: float  # the lowest of any row
     min_cosine: float
     compared_up_to: int | None = None  # the longest trial, if the result takes longer sequences
+    eight_bits: EightBitCheck | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,25 @@ class TakesText:
     max_length: int | None  # the model's own limit
     prompts: list[str]
     default_prompt: str | None
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """A projection that is not quantized."""
+
+    node: str
+    share: float | None  # of the loss. None if it is kept in fp32.
+
+
+@dataclass(frozen=True)
+class Quantization:
+    format: str
+    scaling: str  # "per token", "static" or "weights only"
+    share: float  # of the layers' projection weights that are in 8 bits
+    from_source: bool = True  # whether the scales are the source's own
+    dropped: int = 0  # the source's quantizers that fed no projection
+    calibrated_on: str | None = None
+    left_out: list[LeftOut] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -83,6 +115,7 @@ class Report:
     padded_again: list[PaddedAgain] = field(default_factory=list)  # where a layer goes back to padded rows
     pooling: str | None = None
     text: TakesText | None = None
+    quantization: Quantization | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain values, ready for JSON."""

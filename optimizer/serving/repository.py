@@ -21,7 +21,7 @@ from ..formats.profiles import DEFAULT_BATCH, ProfileSpec
 from ..formats.report import Report
 from ..onnx_model.light_model import LightModel
 from ..onnx_model.read import Model
-from ..optimizing import optimize_model
+from ..optimizing.optimize import optimize_model
 from ..options import Progress, Ranges, ServerBackend, Settings, UserPass, require_choice, silent
 from ..pooling import read_with_pooling
 from ..result import Result
@@ -44,6 +44,7 @@ def deploy(
     target: str | None = None,
     *,
     pooling: str | None = None,
+    quantize: str | None = None,
     name: str | None = None,
     backend: str | None = None,
     batch: Ranges = None,
@@ -75,7 +76,7 @@ def deploy(
         batch: Batch sizes, as "MIN:OPT:MAX" or a tuple. MAX becomes the server's largest batch.
         seq: Sequence lengths, in the same form.
         gpus: As in `build`.
-        pooling, verify, tolerance, samples, keep_fp32, skip, before, after, progress: As in `optimize`.
+        pooling, quantize, verify, tolerance, samples, keep_fp32, skip, before, after, progress: As in `optimize`.
 
     Returns:
         The model that was written. Its report's `notes` say what the server needs.

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from trtfuse.passes.ir.graph import Graph
 from trtfuse.passes.ir.packing import CU_SEQLENS, MAX_SEQLEN
 from trtfuse.passes.ir.signature import BATCH, LONGEST_RUN, SEQ
 
+from ..compiler.samples import Feed
 from ..compiler.stages import Source
 from ..errors import CheckFailed, Error, Unsupported
 from ..formats.interface import Interface
@@ -71,17 +73,48 @@ def limit_for(source: Source, precision: str, tolerance: float | None) -> float:
 
 def verify_result(reference: Reference, subject: Subject, tolerance: float | None = None) -> Verification:
     """Run every trial on both. Raises `CheckFailed` at the first output that is outside the tolerance."""
-    source, interface = reference.source, subject.metadata.interface
-    limit = limit_for(source, subject.metadata.precision, tolerance)
+    limit = limit_for(reference.source, subject.metadata.precision, tolerance)
     found: dict[str, list[Distance]] = {}
-    compared = 0
-    for trial, expected in _expectations(reference, subject):
-        compared = max(compared, _length_of(source, trial))
+    length = 0
+    for run in runs(reference, subject, is_first=lambda: not found):
+        length = max(length, run.length)
+        for name, apart in run.expected.distances(run.actual, limit, run.has_spare_rows):
+            if fault := apart.fault(limit):
+                raise _mismatch(subject, run.expected, limit, f"output {name!r} {fault} at {run.where}")
+            found.setdefault(run.where, []).append(apart)
+    if not found:
+        raise nothing_to_compare()
+    distances = [apart for some in found.values() for apart in some]
+    worst, cosine = max(apart.error for apart in distances), min(apart.cosine for apart in distances)
+    up_to = compared_up_to(subject, length)
+    return Verification(subject.ran, subject.on, list(found), worst, limit, cosine, MIN_COSINE, up_to)
+
+
+class Run(NamedTuple):
+    """One trial in the source and in the subject."""
+
+    trial: Trial
+    where: str
+    length: int
+    expected: Expected
+    actual: Arrays
+    has_spare_rows: bool
+
+
+def runs(
+    reference: Reference, subject: Subject, is_first: Callable[[], bool], text: Sequence[Feed] = ()
+) -> Iterator[Run]:
+    """While nothing has been compared yet, a trial is also run in a bucket, and after other calls of its shape.
+
+    `text` is as in `Trials`.
+    """
+    interface = subject.metadata.interface
+    for trial, expected in _expectations(reference, subject, text):
         given = in_results_form(interface, trial.feed)
         variants = {trial.label: (subject.run, given)}
-        if interface.packing and not found and subject.takes(bucket := _in_a_bucket(given, interface)):
+        if interface.packing and is_first() and subject.takes(bucket := _in_a_bucket(given, interface)):
             variants[f"{trial.label}, rounded up to a bucket"] = subject.run, bucket
-        if subject.repeat and not found:
+        if subject.repeat and is_first():
             variants[f"{trial.label}, after other calls of that shape"] = subject.repeat, given
         for where, (run, inputs) in variants.items():
             try:
@@ -89,19 +122,19 @@ def verify_result(reference: Reference, subject: Subject, tolerance: float | Non
             except RunFailed as error:
                 raise CheckFailed(f"verification failed: the result does not run at {where}: {error}") from None
             logger.info("comparing the %s with the source at %s", subject.ran, where)
-            for name, apart in expected.distances(actual, limit, has_spare_rows=inputs is not given):
-                if fault := apart.fault(limit):
-                    raise _mismatch(subject, expected, limit, f"output {name!r} {fault} at {where}")
-                found.setdefault(where, []).append(apart)
-    if not found:
-        raise Unsupported(
-            "cannot verify: no generated input suits the result and gives finite outputs in the source; give --samples"
-        )
-    distances = [apart for some in found.values() for apart in some]
-    worst, cosine = max(apart.error for apart in distances), min(apart.cosine for apart in distances)
+            yield Run(trial, where, _length_of(reference.source, trial), expected, actual, inputs is not given)
+
+
+def nothing_to_compare() -> Unsupported:
+    return Unsupported(
+        "cannot verify: no generated input suits the result and gives finite outputs in the source; give --samples"
+    )
+
+
+def compared_up_to(subject: Subject, length: int) -> int | None:
+    """The longest trial's `length`, if the subject takes far longer sequences."""
     longest = max((axes["seq"].most for axes in subject.profiles if "seq" in axes), default=0)
-    up_to = compared if longest > max(compared, LONGEST_RUN) else None
-    return Verification(subject.ran, subject.on, list(found), worst, limit, cosine, MIN_COSINE, up_to)
+    return length if longest > max(length, LONGEST_RUN) else None
 
 
 def _length_of(source: Source, trial: Trial) -> int:
@@ -113,11 +146,11 @@ def in_results_form(interface: Interface, feed: Arrays) -> Arrays:
     return interface.packing.pack(feed) if interface.packing else feed
 
 
-def _expectations(reference: Reference, subject: Subject) -> Iterator[tuple[Trial, Expected]]:
+def _expectations(reference: Reference, subject: Subject, text: Sequence[Feed]) -> Iterator[tuple[Trial, Expected]]:
     """Each trial that the subject takes and the source runs, with the source's outputs."""
     source, interface = reference.source, subject.metadata.interface
     is_half = limit_for(source, subject.metadata.precision, None) > TOLERANCE["fp32"]
-    trials = Trials(source, interface, subject.profiles, is_half)
+    trials = Trials(source, interface, subject.profiles, is_half, text)
     for number, plan in enumerate(trials.plans(not subject.is_slow, subject.extra_sizes)):
         trial = trials.draw(plan, number)
         if subject.takes(in_results_form(interface, trial.feed)) and (

@@ -28,14 +28,14 @@ def first_divergence(trial: Expected, graph: Graph, tolerance: float) -> str | N
     except RunFailed:
         return None
     for name in taps:
-        want, got = (_real_rows(value, trial.real) for value in (expected[name], actual[f"{name}/tap"]))
+        want, got = (real_rows(value, trial.real) for value in (expected[name], actual[f"{name}/tap"]))
         has_padding = trial.real is not None and want is expected[name] and trial.real.shape[1] in want.shape
         if want.size == got.size and not has_padding and distance(want, got.reshape(want.shape)).fault(tolerance):
             return f"{name!r}, from {writers[name].op_type} node {writers[name].name!r}"
     return None
 
 
-def _real_rows(value: np.ndarray, real: np.ndarray | None) -> np.ndarray:
+def real_rows(value: np.ndarray, real: np.ndarray | None) -> np.ndarray:
     if real is None or value.ndim < 2:
         return value
     return next((x[real] for x in (value, value.swapaxes(0, 1)) if x.shape[:2] == real.shape), value)

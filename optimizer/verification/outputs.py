@@ -1,7 +1,7 @@
 """Measure how far one trial's outputs are from the source's, wherever the source defines them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,27 +26,64 @@ class Expected:
     is_unusual: bool = False  # its values may mean nothing to the source, so no row of it need be defined
 
     def distances(self, actual: Arrays, limit: float, has_spare_rows: bool = False) -> Iterator[tuple[str, Distance]]:
-        names = [info.name for info in self.reference.source.model.proto.graph.output]
-        if set(actual) != set(names):
-            raise CheckFailed(f"verification failed: the outputs are {sorted(actual)}, not {sorted(names)}")
-        for name in names:
+        for name in self._names(actual):
             want, got = self._aligned(name, actual[name], has_spare_rows)
             if np.isfinite(want).all() and not np.isfinite(got).all():
                 yield name, Distance(np.nan, 1)  # even at padding, which a later mean would multiply by 0
             elif np.isfinite(want).any() and (apart := self._distance(name, want, got, limit)):
                 yield name, apart
 
-    def _distance(self, name: str, want: np.ndarray, got: np.ndarray, limit: float) -> Distance | None:
-        """An element is left out only once the source has shown that it is not defined.
+    def rows(
+        self, actual: Arrays, has_spare_rows: bool = False
+    ) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
+        """For each output: its name, the sequence of each defined row, and both [rows, width]. Padding is left out."""
+        real = self.real
+        is_plain = real is None or (real[:, 0].all() and not (real[:, 1:] > real[:, :-1]).any())
+        for name in self._names(actual):
+            want, got = self._aligned(name, actual[name], has_spare_rows)
+            if np.isfinite(want).all() and not np.isfinite(got).all():
+                got = np.full_like(got, np.nan)  # even for one at padding
+            want, got, is_by_token, is_integer, _ = self._comparable(name, want, got)
+            if is_integer:
+                want, got = np.ones_like(want), (want == got).astype(np.float64)
+            selections = self._defined(name, want, is_by_token)
+            counts = next(selections) if is_plain else list(selections)[-1]
+            counts = counts & real if is_by_token and real is not None else counts
+            width = want.shape[-1] if want.ndim > counts.ndim else 1
+            if want[counts].size:
+                want, got = want[counts].reshape(-1, width), got[counts].reshape(-1, width)
+                yield name, np.repeat(np.nonzero(counts)[0], len(want) // counts.sum()), want, got
 
-        A mismatch stands if no element is left, except in a trial of unusual values, which then gives None.
-        """
+    def in_sources_form(self) -> "Expected":
+        """To compare with another run of the source, whose outputs are not packed as the result's are."""
+        earlier = self.reference.source.earlier
+        packed = earlier.interface.token_outputs if earlier else {}
+        return replace(self, interface=replace(self.interface, token_outputs=packed))
+
+    def _names(self, actual: Arrays) -> list[str]:
+        names = [info.name for info in self.reference.source.model.proto.graph.output]
+        if set(actual) != set(names):
+            raise CheckFailed(f"verification failed: the outputs are {sorted(actual)}, not {sorted(names)}")
+        return names
+
+    def _comparable(
+        self, name: str, want: np.ndarray, got: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, bool, bool, float | None]:
+        """Both batch first, with scores in place of choices; whether by token, whether integers; and their range."""
         peak, is_integer = None, name in self._tensors and self.outputs[name].dtype.kind in "iub"
         if (choice := self.reference.choices.get(name)) and self.reference.source.varlen != "packed":
             peak, is_integer = value_range(self.outputs[choice.scores].astype(np.float64)), False
             want, got = (choice.scores_of(self.outputs, picks) for picks in (want, got))
         if (order := self._token_order(name, want)) is not None:
             want, got = want.transpose(order), got.transpose(order)
+        return np.atleast_1d(want), np.atleast_1d(got), order is not None, is_integer, peak
+
+    def _distance(self, name: str, want: np.ndarray, got: np.ndarray, limit: float) -> Distance | None:
+        """An element is left out only once the source has shown that it is not defined.
+
+        A mismatch stands if no element is left, except in a trial of unusual values, which then gives None.
+        """
+        want, got, is_by_token, is_integer, peak = self._comparable(name, want, got)
 
         def measure(counts: np.ndarray) -> Distance:
             if is_integer:
@@ -54,9 +91,7 @@ class Expected:
             return distance(want[counts], got[counts], peak)
 
         apart = None
-        if not want.ndim:
-            want, got = want[None], got[None]
-        for counts in self._defined(name, want, order is not None):
+        for counts in self._defined(name, want, is_by_token):
             if not counts.any():
                 return None if self.is_unusual else apart
             apart = measure(counts)

@@ -45,6 +45,10 @@ class Reference:
         """The outputs, and the scores behind each choice. Raises `RunFailed`."""
         return self._runner.run(self._packing.pack(feed) if self._packing else feed)
 
+    def outputs(self, feed: Feed) -> dict[str, np.ndarray]:
+        found = self.run(feed)
+        return {info.name: found[info.name] for info in self.source.model.proto.graph.output}
+
     def is_padding(self, padding: Padding, feed: Feed, outputs: Arrays, orders: Mapping[str, list[int]]) -> bool:
         """Whether the tokens that `padding` marks are hidden from the others, in the per-token outputs `orders`."""
         if self.source.varlen != "off":  # its padding is removed already

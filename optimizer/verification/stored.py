@@ -14,7 +14,8 @@ from ..formats.report import Verification
 from ..onnx_model.light_model import LightModel
 from ..options import Settings
 from ..runtime.backends.base import Backend
-from .compare import Subject, engine_subject, verify_result
+from .compare import Subject, engine_subject
+from .eight_bits import verify_any
 from .engine_trials import EngineTrials
 from .reference import Reference
 from .unread_inputs import require_inputs_read
@@ -31,8 +32,8 @@ def verify_stored(model: LightModel, backend: Backend, settings: Settings) -> Ve
     wanted = sorted(spec.name for spec in source.signature.inputs)
     if names != wanted or (own.packing and not interface.packing):
         raise CheckFailed(f"verification failed: the inputs are {names}, not {[spec.name for spec in own.inputs]}")
-    if backend.graph is not None:
-        require_inputs_read(source.model.proto.graph, backend.graph, interface.packing)
+    if backend.model is not None:
+        require_inputs_read(source.model.proto.graph, backend.model.proto.graph, interface.packing)
     if interface.assumes == Assumptions() and interface.paddings:
         interface = replace(interface, assumes=_assumed_by_earlier_releases(fused, interface))
     metadata = replace(backend.metadata, interface=interface)
@@ -48,7 +49,7 @@ def verify_stored(model: LightModel, backend: Backend, settings: Settings) -> Ve
             profiles=ProfileSpec(settings).ranges_to_verify(shortest),
             is_slow=backend.is_slow,
         )
-    return verify_result(Reference(source), subject, settings.tolerance)
+    return verify_any(Reference(source), subject, backend.model, settings.tolerance)
 
 
 def _assumed_by_earlier_releases(fused: Fused, interface: Interface) -> Assumptions:

@@ -9,7 +9,7 @@ TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
 # One outlier feature can be so large that a whole row of zeros passes that test. It cannot pass this one.
 MIN_COSINE = 0.9
 FILL = 5e3  # masks fill with twice this or more
-_MIN_WIDTH = 16  # the cosine of a narrower row, such as a few logits, means little
+MIN_WIDTH = 16  # the cosine of a narrower row, such as a few logits, means little
 _GAP = 4  # a fill is at least this many times the values beside it
 
 
@@ -60,7 +60,7 @@ def distance(want: np.ndarray, got: np.ndarray, peak: float | None = None) -> Di
     peak = (value_range(want) if peak is None else peak) or 1
     magnitudes = abs(want)
     error = float((abs(got - want) / np.maximum(magnitudes, peak)).max(initial=0))
-    if not want.ndim or want.shape[-1] < _MIN_WIDTH:
+    if not want.ndim or want.shape[-1] < MIN_WIDTH:
         return Distance(error, 1, not got.any())
     if (is_fill := magnitudes > peak).any():
         want, got = np.where(is_fill, 0, want), np.where(is_fill, 0, got)

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from trtfuse.passes.ir.signature import BATCH, LONGEST_RUN, SEQ, Axis, Input, Padding
+from trtfuse.passes.ir.signature import BATCH, LONGEST_RUN, SEQ, Axis, Input, Padding, Signature
 
 from ..compiler.infer_interface import axis_name
 from ..compiler.samples import Feed
@@ -25,6 +25,8 @@ from ..runtime.request import read_request
 Ranges = Mapping[str, Range]  # one profile's sizes, by axis
 _Layout = Literal["right padding", "spare columns", "left padding", "holes", "no padding"]
 _Values = Literal["usual", "unusual", "ones", "zeros"]  # of the inputs that are neither ids nor data
+GENERATED, SENTENCES, SAMPLES = "generated inputs", "built-in sentences", "the samples"
+RESHAPED = "real tokens in generated shapes"
 _STRIDE = 32  # a model that cannot take a handful of positions has run at multiples of this
 
 
@@ -39,7 +41,8 @@ class Plan(NamedTuple):
 class Trial(NamedTuple):
     label: str
     feed: Feed  # the source's inputs
-    plan: Plan | None = None  # None for the user's samples
+    plan: Plan | None = None  # for a generated one
+    kind: str = GENERATED
 
 
 _SHORT = (
@@ -53,7 +56,11 @@ _MANY_ROWS = Plan(17, 3, optional=True)
 
 
 class Trials:
-    def __init__(self, source: Source, interface: Interface, profiles: Sequence[Ranges], is_half: bool) -> None:
+    def __init__(
+        self, source: Source, interface: Interface, profiles: Sequence[Ranges], is_half: bool, text: Sequence[Feed] = ()
+    ) -> None:
+        """With `text`, which is real data, the trials take their ids from that."""
+        self._text = text if _token_ids(source.signature) else ()
         self._signature, self._interface, self._profiles = source.signature, interface, profiles
         self._is_coarse, self._is_half = source.shortest > 16, is_half
         self._constants = _small_integers(source.model.proto.graph)
@@ -81,6 +88,8 @@ class Trials:
             else:
                 value = self._free(spec, spec.shape(sizes), plan, number, rng, sizes.get(SEQ, 1))
             feed[spec.name] = np.array(value, spec.dtype, order="C")
+        if self._text:
+            _fill_with_text(feed, self._signature, self._text, np.random.default_rng(number))
         for name, pad_id in self._interface.assumes.pad_ids.items():
             padding = self._interface.paddings[0]
             if self._interface.assumes.leading_token:
@@ -91,7 +100,8 @@ class Trials:
         label = "x".join(str(sizes[axis]) for axis in (BATCH, SEQ) if axis in sizes) or f"static trial {number + 1}"
         if paddings:
             label += f" with {plan.layout}"
-        return Trial(label + (" and unusual values" if plan.values == "unusual" else ""), feed, plan)
+        label += " and unusual values" if plan.values == "unusual" else ""
+        return Trial(label, feed, plan, RESHAPED if self._text else GENERATED)
 
     def _packable(self, layout: _Layout) -> _Layout:
         if -1 in self._interface.assumes.real_columns:
@@ -161,6 +171,33 @@ class Trials:
         return np.select([kind < 0.2, kind < 0.53], [rng.choice(special, shape), frequent.clip(0, spec.limit - 1)], ids)
 
 
+def _token_ids(signature: Signature) -> list[str]:
+    return [spec.name for spec in signature.inputs if spec.role == "ids" and spec.dims == (BATCH, SEQ)]
+
+
+def _fill_with_text(feed: Feed, signature: Signature, text: Sequence[Feed], rng: np.random.Generator) -> None:
+    """Each sequence gets the first and the last token of a real one, and a run of the text's other tokens between.
+
+    In 8 bits, a sequence that lacks a tokenizer's special tokens can lose ten times what any text does.
+    """
+    names = _token_ids(signature)
+
+    def real_in(batch: Feed) -> np.ndarray:
+        real = signature.real(batch)
+        return np.ones(batch[names[0]].shape, bool) if real is None else real
+
+    tokens = {name: np.concatenate([batch[name][real_in(batch)] for batch in text]) for name in names}
+    lengths = np.concatenate([real_in(batch).sum(1) for batch in text])
+    lasts = lengths[lengths > 0].cumsum() - 1
+    firsts = lasts - lengths[lengths > 0] + 1
+    between = np.setdiff1d(np.arange(lengths.sum()), [firsts, lasts])
+    for row, real in enumerate(real_in(feed) if len(firsts) else ()):
+        run = np.resize(np.roll(between, rng.integers(lengths.sum())), max(0, real.sum() - 2))
+        places = np.r_[firsts[0], run, lasts[0]][: real.sum()]
+        for name in names:
+            feed[name][row, real] = tokens[name][places]
+
+
 def _lay_out(batch: int, seq: int, layout: _Layout, rng: np.random.Generator) -> np.ndarray:
     """bool [batch, seq]: the real tokens. Each row has one, and the last row spans the whole length."""
     if layout == "no padding":
@@ -208,7 +245,7 @@ def sampled(interface: Interface, samples: Sequence[Feed]) -> Iterator[Trial]:
             read_request(interface, feed)
         except Error as error:
             raise Error(f"sample batch {number} does not suit the result: {error}") from None
-        yield Trial(f"sample batch {number}", feed)
+        yield Trial(f"sample batch {number}", feed, kind=SAMPLES)
 
 
 def built_in(interface: Interface, sentences: Sequence[Feed]) -> Iterator[Trial]:
@@ -218,4 +255,4 @@ def built_in(interface: Interface, sentences: Sequence[Feed]) -> Iterator[Trial]
             read_request(interface, feed)
         except Error:
             continue
-        yield Trial("built-in sentences" + (f", batch {number}" if number > 1 else ""), feed)
+        yield Trial(SENTENCES + (f", batch {number}" if number > 1 else ""), feed, kind=SENTENCES)

@@ -18,7 +18,7 @@ from ..ir.declined import Declined
 from ..ir.dims import Dim, axis_sizes, dims, expand, reshape
 from ..ir.graph import Graph
 from ..ir.signature import BATCH, SEQ
-from ..ir.traversal import ELEMENTWISE, NORMS, REDUCTIONS, optional_input
+from ..ir.traversal import ELEMENTWISE, NORMS, QUANTIZERS, REDUCTIONS, optional_input
 from .views import indices, is_layout, push, select_columns
 
 
@@ -87,6 +87,8 @@ def token_wise(graph: Graph, node: gs.Node) -> PackedRewrite | None:
         return None
     if is_layout(graph, node):
         return _layout(graph, node, first, [tokens for tokens in outputs if tokens])
+    if node.op in QUANTIZERS and math.prod(graph.shapes(node.inputs[1])[0]) == 1:
+        return PackedRewrite(reads, lambda xs: graph.clone(node, xs))
     if node.op == "MatMul" and first.packed_axis(-1) and _is_one_matrix(graph, node.inputs[1]):
         return PackedRewrite(reads, lambda xs: graph.clone(node, xs))
     if any(tokens.axes != first.axes if tokens else t.name and not isinstance(t, gs.Constant) for t, tokens in reads):

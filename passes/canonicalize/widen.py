@@ -8,6 +8,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto, helper, numpy_helper
 
+from ..analysis.quantizers import has_only_symmetric_quantizers
 from ..ir.graph import Graph
 from ..ir.identity import IdentitySet
 from ..ir.serde import CAPTURES, HALF_TYPES
@@ -15,7 +16,6 @@ from ..ir.serde import CAPTURES, HALF_TYPES
 logger = logging.getLogger(__name__)
 
 _HALF = {"float16": "fp16", "bfloat16": "bf16"}
-_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
 
@@ -38,7 +38,7 @@ def coarsest_step(graph: Graph) -> str:
 
 def widen(graph: Graph, output_types: Sequence[np.dtype | None]) -> None:
     nodes = graph.nodes()
-    if any(CAPTURES in node.attrs or node.op in _QUANTIZERS for node in nodes):
+    if any(CAPTURES in node.attrs for node in nodes) or not has_only_symmetric_quantizers(graph):
         logger.debug("the source keeps its types, since a subgraph or a quantizer fixes them")
         return
     for tensor in _constants(graph):

@@ -1,21 +1,27 @@
 """activation(x @ weight + bias)  ->  FullyConnected(x, weight, bias)
 
 Exporters flatten x to a matrix, or move its batch axis, around the product. The fused op takes x as it was before.
+A weight in 8 bits gives a quantized variant, which also takes over the rounding of x.
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtfuse.plugins.ops.fully_connected import FullyConnected
+from trtfuse.plugins.ops.quantized import QuantizedFullyConnected
 
 from ..analysis.activations import activation_after
+from ..analysis.quantizers import rounding_of, stored_weight
 from ..analysis.views import SWAP, View, is_layout, push, transpose, views
 from ..ir.declined import Declined, NothingToFuse
 from ..ir.dims import reshape
 from ..ir.graph import Graph, describe_writer, require_float
-from ..ir.traversal import is_op
+from ..ir.traversal import is_op, producer
+
+_START_FROM_FLOAT = "start from the float model, with --quantize"
 
 
 def fuse_fully_connected(graph: Graph) -> None:
@@ -26,13 +32,13 @@ def fuse_fully_connected(graph: Graph) -> None:
 
 
 def _decline_quantized(graph: Graph, node: gs.Node) -> None:
-    raise Declined("it is quantized", "start from the float model")
+    raise Declined("it computes on integers", _START_FROM_FLOAT)
 
 
 def _fuse(graph: Graph, matmul: gs.Node) -> None:
     if any(not graph.is_activation(t) and math.prod(graph.shapes(t)[0][:-2]) > 1 for t in matmul.inputs):
         return  # a matrix for each head or position: a term of attention's scores, and no projection
-    x, weight = matmul.inputs[0], _weight(graph, matmul)
+    op, x, weight, scales = _operands(graph, matmul)
     require_float(graph, x)
     height, width = weight.shape
     whole_rows = (v for v in views(graph, x) if v.columns is None and graph.shapes(v.base)[0][-1] == height)
@@ -44,8 +50,22 @@ def _fuse(graph: Graph, matmul: gs.Node) -> None:
     activation, end = activation_after(graph, _past_reshapes(graph, end)) or ("", end)
 
     bias = graph.constant(np.zeros(width, graph.dtype(x))) if bias is None else bias
-    (y,) = graph.add_fused(FullyConnected(activation), [view.base, weight, bias])
+    (y,) = graph.add_fused(replace(op, activation=activation), [view.base, weight, bias, *scales])
     graph.replace(end, reshape(graph, transpose(graph, y, SWAP) if view.swapped else y, graph.shapes(end)))
+
+
+def _operands(graph: Graph, matmul: gs.Node) -> tuple[FullyConnected, gs.Tensor, gs.Constant, list[gs.Tensor]]:
+    """The op without its activation, x, the weight, and any scales."""
+    x, dequantize = matmul.inputs[0], producer(matmul.inputs[1], "DequantizeLinear")
+    stored = dequantize and isinstance(dequantize.inputs[0], gs.Constant) and stored_weight(graph, matmul.inputs[1])
+    if not (dequantize and stored):
+        return FullyConnected(), x, _weight(graph, matmul), []
+    codes, scales = dequantize.inputs[:2]
+    scales = scales if scales.shape == stored.scales.shape else graph.constant(stored.scales)
+    if (rounding := rounding_of(x)) and rounding.format == stored.format:
+        input_scale = graph.constant(rounding.scale.values.reshape(()))
+        return QuantizedFullyConnected(format=stored.format, scaling="Static"), rounding.x, codes, [scales, input_scale]
+    return QuantizedFullyConnected(format=stored.format, scaling="Weights"), x, codes, [scales]
 
 
 def _weight(graph: Graph, matmul: gs.Node) -> gs.Constant:
@@ -58,7 +78,7 @@ def _weight(graph: Graph, matmul: gs.Node) -> gs.Constant:
     value = None if quantized else graph.fixed(weight)
     if value is None:
         cause = f"its weight is not stored, but comes from {describe_writer(weight)}"
-        raise Declined(cause, "start from the float model") if quantized else NothingToFuse(cause)
+        raise Declined(cause, _START_FROM_FLOAT) if quantized else NothingToFuse(cause)
     if value.ndim < 2 or math.prod(value.shape[:-2]) > 1:
         raise Declined(f"its weight has shape {list(value.shape)}, which is not one matrix")
     return graph.constant(value.reshape(value.shape[-2:]), name=weight.name)

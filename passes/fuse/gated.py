@@ -3,6 +3,7 @@
 The two factors may also be the halves of one projection.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from ..analysis.views import View, views
 from ..ir.dims import reshape
 from ..ir.graph import Graph
 from ..ir.traversal import producer
-from .projections import Columns, Merged, side_by_side
+from .projections import Columns, Merged, merge_key, op_of, side_by_side
 
 
 class _Factor(NamedTuple):
@@ -34,10 +35,11 @@ def _fuse(graph: Graph, product: gs.Node, merged: Merged) -> None:
     if factors[0] is None or factors[1] is None:
         return
     gate, linear = (factors[0], factors[1]) if factors[0].activation else (factors[1], factors[0])
-    x = gate.part.projection.inputs[0]
-    if gate.activation and not linear.activation and linear.part.projection.inputs[0] is x:
+    first = gate.part.projection
+    if gate.activation and not linear.activation and merge_key(first) == merge_key(linear.part.projection):
         weights = side_by_side(graph, [gate.part, linear.part], merged)
-        (y,) = graph.add_fused(FullyConnected(gate.activation, gated=True), [x, *weights])
+        op = replace(op_of(first), activation=gate.activation, gated=True)
+        (y,) = graph.add_fused(op, [first.inputs[0], *weights])
         graph.replace(product.outputs[0], reshape(graph, y, graph.shapes(product.outputs[0])))
 
 

@@ -18,9 +18,8 @@ from trtfuse.plugins.ops.rotary import Rotary
 
 from ..analysis.views import SWAP, View, is_run, transpose, views
 from ..ir.graph import Graph
-from ..ir.identity import ByIdentity
 from ..ir.traversal import producer
-from .projections import Columns, Merged, side_by_side
+from .projections import Columns, Merged, merge_key, side_by_side
 
 
 class _Operand(NamedTuple):
@@ -48,7 +47,7 @@ def _merge(graph: Graph, attention: gs.Node, merged: Merged) -> None:
     for index, name in enumerate("qkv"):
         reader = attention if rotary is None or name == "v" else rotary
         if operand := _operand(graph, reader.inputs[index], columns_of(name, reader.attrs)):
-            key = ByIdentity(operand.projection.inputs[0]), operand.swapped, operand.projection.op
+            key = merge_key(operand.projection), operand.swapped, operand.projection.op
             groups.setdefault(key, {})[name] = operand
 
     places: dict[str, _Place] = {}

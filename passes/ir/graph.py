@@ -18,14 +18,14 @@ from .packing import Packing
 from .probe import Probe, Shape
 from .serde import attribute_value
 from .signature import Axis, Signature
-from .traversal import RANDOM, Level, Levels, ancestors, producer, readers
+from .traversal import QUANTIZERS, RANDOM, Level, Levels, ancestors, producer, readers
 
 logger = logging.getLogger(__name__)
 
 ProbedShapes = tuple[Shape, ...]  # one tensor's shape at each probe
 _SMALL = 1 << 16  # folding may grow a constant up to this many elements
 _MORE_ROWS = 23
-_NEVER_FOLDED = RANDOM | {"QuantizeLinear", "DequantizeLinear"}  # TensorRT picks its 8-bit kernels from those two
+_NEVER_FOLDED = RANDOM | set(QUANTIZERS)  # TensorRT picks its 8-bit kernels from those two
 
 
 class Graph:
@@ -42,6 +42,7 @@ class Graph:
         self.missed: list[Missed] = []
         self.explicit_biases: list[ExplicitBias] = []
         self.padded_again: list[PaddedAgain] = []
+        self.dropped_quantizers = 0  # of the source's
         self.scope = "trtfuse"  # new nodes are named after the node being rewritten
         self._made: dict[Hashable, gs.Node] = {}  # by operation and inputs, to find duplicates
         self._constants: dict[Hashable, gs.Constant] = {}
@@ -131,15 +132,18 @@ class Graph:
         return tensor if factor == 1 else self.add("Mul", tensor, self.constant(factor, self.dtype(tensor)))
 
     def inline(self, body: Iterable[NodeProto], tensors: dict[str, gs.Tensor], **caller_attrs: Any) -> None:
-        """Add the nodes of a function body, skipping Identity and additions of zero.
+        """Add the nodes of a function body, skipping Identity, additions of zero and products with one.
 
         `tensors` maps the body's input names to tensors, and receives every tensor that the body computes.
         """
         for step in body:
             inputs = [tensors[name] if name else None for name in step.input]
-            adds_zero = step.op_type == "Add" and isinstance(inputs[1], gs.Constant) and not inputs[1].values.any()
-            if step.op_type == "Identity" or adds_zero:
+            neutral = {"Add": 0, "Mul": 1}.get(step.op_type)
+            operand = None if neutral is None else inputs[1]
+            if step.op_type == "Identity" or (isinstance(operand, gs.Constant) and np.all(operand.values == neutral)):
                 tensors[step.output[0]] = inputs[0]
+            elif step.op_type == "CastLike":
+                tensors[step.output[0]] = self.cast(inputs[0], self.dtype(inputs[1]))
             else:
                 attrs = {
                     a.name: caller_attrs[a.ref_attr_name] if a.ref_attr_name else attribute_value(a)

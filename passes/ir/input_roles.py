@@ -13,7 +13,7 @@ from trtfuse.plugins.ops.base import Role
 from trtfuse.plugins.ops.catalog import fused_op
 
 from .signature import BATCH, Axis, Input, InputRole
-from .traversal import COMPARISONS, LAYOUTS, ancestors, downstream, is_lookup, is_op, producer
+from .traversal import COMPARISONS, LAYOUTS, QUANTIZERS, ancestors, before_quantizers, downstream, is_lookup, is_op
 
 _PRODUCTS = ("MatMul", "Gemm", "Einsum", "Conv", "MatMulInteger", "LayerNormalization", "RMSNormalization")
 _MAX_MARKS = 32  # of one constant
@@ -137,8 +137,7 @@ def _table_heights(node: gs.Node, read: gs.Tensor) -> list[int]:
         table, axis = node.inputs[1], 0
     else:
         return []
-    if (dequantize := producer(table, "DequantizeLinear")) is not None:
-        table = dequantize.inputs[0]
+    table = before_quantizers(table)
     is_table = isinstance(table, gs.Constant) and -len(table.shape) <= axis < len(table.shape)
     return [table.shape[axis]] if is_table else []
 
@@ -158,4 +157,5 @@ def _is_score_input(node: gs.Node, read: gs.Tensor) -> bool:
         return any(given[name] is read for name in op.inputs_with(Role.KEY_MASK, Role.LENGTHS, Role.SCORE_BIAS))
     if node.op.endswith("Attention"):
         return any(tensor is read for tensor in node.inputs[3:])  # those after Q, K and V
-    return is_op(node, "Softmax") and any(reader.op in _PRODUCTS for reader, _ in downstream(node.outputs[0], _copies))
+    onward = downstream(node.outputs[0], lambda reader, x: _copies(reader, x) or is_op(reader, *QUANTIZERS))
+    return is_op(node, "Softmax") and any(reader.op in _PRODUCTS for reader, _ in onward)

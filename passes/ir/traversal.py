@@ -27,6 +27,7 @@ REDUCTIONS = frozenset({
 # fmt: on
 COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 NORMS = ("LayerNormalization", "RMSNormalization")
+QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 DATA_DEPENDENT = ("Compress", "NonMaxSuppression", "NonZero", "Unique")  # their shapes depend on values
 RANDOM = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
@@ -92,9 +93,14 @@ def is_lookup(node: gs.Node) -> bool:
     """Whether the node takes rows of a stored 2-D table."""
     if not is_op(node, "Gather") or node.attrs.get("axis", 0) not in (0, -2):
         return False
-    dequantize = producer(node.inputs[0], "DequantizeLinear")
-    table = node.inputs[0] if dequantize is None else dequantize.inputs[0]
+    table = before_quantizers(node.inputs[0])
     return isinstance(table, gs.Constant) and len(table.shape) == 2
+
+
+def before_quantizers(tensor: gs.Tensor) -> gs.Tensor:
+    while (node := producer(tensor, *QUANTIZERS)) is not None:
+        tensor = node.inputs[0]
+    return tensor
 
 
 class Level(IntEnum):

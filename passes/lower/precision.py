@@ -123,10 +123,25 @@ class _Narrowing:
 
     def _narrow(self, tensor: gs.Tensor) -> gs.Tensor:
         if tensor not in self.halves:
+            if (node := producer(tensor, "DequantizeLinear")) is not None and self._has_half_scale(node):
+                return self._dequantized_in_half(node)
             if not isinstance(tensor, gs.Constant):
                 return self.graph.cast(tensor, self.half)
             self.halves[tensor] = self.graph.constant(tensor.values.astype(self.half), name=tensor.name)
         return self.halves[tensor]
+
+    def _has_half_scale(self, node: gs.Node) -> bool:
+        scale = node.inputs[1]
+        return isinstance(scale, gs.Constant) and "output_dtype" not in node.attrs and self._fits(scale)
+
+    def _dequantized_in_half(self, dequantize: gs.Node) -> gs.Tensor:
+        """A Cast between a DequantizeLinear and its product would keep TensorRT from computing that in 8 bits."""
+        codes, scale, *zero = dequantize.inputs
+        quantize = producer(codes, "QuantizeLinear")
+        is_pair = quantize is not None and quantize.inputs[1] is scale and self.graph.is_activation(codes)
+        if quantize and is_pair and self._fits(quantize.inputs[0]):
+            (codes,) = self.graph.clone(quantize, [*map(self._narrow, quantize.inputs[:2]), *quantize.inputs[2:]])
+        return self.graph.clone(dequantize, [codes, self._narrow(scale), *zero])[0]
 
     def _drop_round_trip(self, graph: Graph, cast: gs.Node) -> None:
         """x -> fp32 -> half  becomes  x -> half. It occurs at half inputs and outputs, and in masks."""

@@ -4,7 +4,7 @@ A gated one has two projections side by side in its weight, and gives `activatio
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from .base import Attributes, FusedOp, Kind, Operand, Role
@@ -38,19 +38,29 @@ class FullyConnected(FusedOp):
         return {"x": Role.ROWS, "weight": Role.WEIGHT, "bias": Role.WEIGHT}
 
     @property
+    def by_column(self) -> tuple[str, ...]:
+        """The inputs whose last axis runs over the output's columns."""
+        return "weight", "bias"
+
+    @property
     def overflow_variant(self) -> "FullyConnected | None":
-        return FullyConnected() if self.activation else None  # the product can overflow before the activation
+        """The product can overflow before the activation."""
+        return replace(self, activation="", gated=False) if self.activation else None
 
     @property
     def lowest_output(self) -> float:
         return 0 if self.activation == "Relu" and not self.gated else super().lowest_output
 
+    def product(self) -> str:
+        """The start of the body, which computes `product`."""
+        return "product = MatMul(x, weight)"
+
     def body(self) -> str:
         activation = ACTIVATIONS[self.activation]
         if not self.gated:
-            return f"product = MatMul(x, weight)  z = Add(product, bias)  {activation}"
+            return f"{self.product()}  z = Add(product, bias)  {activation}"
         return f"""
-            product = MatMul(x, weight)
+            {self.product()}
             both = Add(product, bias)
             z, linear = Split<axis = -1, num_outputs = 2>(both)
             {activation.replace("out =", "active =")}
@@ -58,7 +68,7 @@ class FullyConnected(FusedOp):
         """
 
     def results(self, inputs: Sequence[Operand], attrs: Attributes) -> list[Operand]:
-        x, weight, _ = inputs
+        x, weight, *_ = inputs
         width = weight.shape[1] // 2 if self.gated else weight.shape[1]
         return [Operand((*x.shape[:-1], width), x.dtype)]
 

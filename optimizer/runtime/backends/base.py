@@ -4,11 +4,11 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
-import onnx
 
 from ...formats.metadata import Metadata
 from ...formats.profiles import Profile, covers
 from ...onnx_model.cpu_runner import Arrays
+from ...onnx_model.light_model import LightModel
 from ..buffers import Buffer
 
 Job = TypeVar("Job")
@@ -22,7 +22,7 @@ class Backend:
     computes_in_place = False  # whether it can write into a GPU buffer of the exact size, despite `replays`
     lends_results = False  # whether its results are views of pinned memory, which must not reach the caller
     is_slow = False
-    graph: onnx.GraphProto | None = None  # what it runs, where verification can look at that
+    model: LightModel | None = None  # what it runs, where verification can look at that
 
     def __init__(self, metadata: Metadata, profiles: list[Profile] | None = None) -> None:
         self.metadata, self.profiles = metadata, profiles or []

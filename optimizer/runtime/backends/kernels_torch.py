@@ -20,6 +20,7 @@ from trtfuse.plugins.launch.driver import copy, launch_op, use_device
 from trtfuse.plugins.launch.interpreter import interpret
 from trtfuse.plugins.ops.base import Attributes, Launch, Operand, PluginOp
 from trtfuse.plugins.ops.fully_connected import FullyConnected
+from trtfuse.plugins.ops.quantized import QuantizedFullyConnected
 
 from ...errors import Unsupported
 from ...formats.metadata import Metadata
@@ -29,6 +30,7 @@ from ..buffers import Buffer
 from .base import Backend
 from .kernels_cpu import load_steps, run_in_numpy
 from .torch_ops import HOST_ARGUMENTS, OPS, dtype_name, from_numpy, fully_connected, to_numpy
+from .torch_quantized import quantized_projection
 
 MAX_SHAPES = 64
 
@@ -175,6 +177,8 @@ class TorchKernels(Backend):
         tensors = [self._on_device(state, tensor, value) for tensor, value in zip(node.inputs[:count], given)]
         if isinstance(op, PluginOp):
             return run_plugin(op, tensors, node.attrs)
+        if isinstance(op, QuantizedFullyConnected):
+            return [quantized_projection(op, *tensors)]
         if isinstance(op, FullyConnected):
             return [fully_connected(op, *tensors)]
         result = OPS[node.op](*tensors, *(x if x is None else x.tolist() for x in given[count:]), **node.attrs)

@@ -17,6 +17,7 @@ from ...formats.metadata import Metadata
 from ...onnx_model.cpu_runner import Arrays, GraphRunner, RunFailed, onnxruntime_session, session_options
 from ...onnx_model.half_emulation import can_emulate, in_fp32, widened
 from ...onnx_model.light_model import LightModel
+from ...onnx_model.quantizers import uses_fp8
 from ..buffers import Buffer
 from .base import Backend, Job, deliver
 from .ort_cpu_attention import for_the_cpu
@@ -32,7 +33,7 @@ class ExactGraph(Backend):
     def __init__(self, model: LightModel, metadata: Metadata) -> None:
         super().__init__(metadata)
         self._runner = GraphRunner(model)
-        self.on, self.graph = self._runner.name, model.proto.graph
+        self.on, self.model = self._runner.name, model
 
     def run(self, feed: Arrays, out: Mapping[str, Buffer], profile: int = 0) -> dict[str, np.ndarray]:
         return deliver(self._runner.run(feed), out)
@@ -49,6 +50,7 @@ class OnnxRuntime(Backend):
         super().__init__(metadata)
         self._types = {tensor.name: np.dtype(tensor.dtype) for tensor in metadata.interface.outputs}
         self._widens, self._session = False, None
+        self._keeps_quantizers = bool(metadata.quantize) or uses_fp8(model)
         self._one_core_session, self._lock, self._this_thread = None, threading.Lock(), threading.local()
         if gpu_arch(device) and _CUDA in onnxruntime.get_available_providers():
             onnxruntime.preload_dlls()
@@ -85,9 +87,14 @@ class OnnxRuntime(Backend):
 
     def _new_session(self, providers: list[Any], threads: int = 0) -> Any:
         """With 0 threads, it takes all cores."""
+        from onnxruntime import GraphOptimizationLevel
+
         options = session_options()
         options.intra_op_num_threads = threads
         options.add_session_config_entry("session.force_spinning_stop", "1")  # leave the cores free between runs
+        if self._keeps_quantizers:  # its rewrites of Q/DQ change results: 1.32 drops a Relu before an FP8 quantizer
+            options.graph_optimization_level = GraphOptimizationLevel.ORT_ENABLE_BASIC
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
         options.add_external_initializers(list(self._weights), list(self._weights.values()))
         return onnxruntime_session(self._light, options, providers)
 

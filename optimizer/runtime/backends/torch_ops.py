@@ -13,6 +13,7 @@ from torch.nn import functional
 from trtfuse.plugins.ops.fully_connected import FullyConnected
 
 Tensor = torch.Tensor
+_NOT_IN_NUMPY = ("bfloat16", "float8_e4m3fn")
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "": lambda z: z,
     "Gelu": functional.gelu,
@@ -26,8 +27,9 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 def from_numpy(array: np.ndarray) -> Tensor:
     """Convert an array, sharing its memory where possible."""
     array = np.require(array, requirements=("C", "A", "W"))
-    is_bf16 = array.dtype.name == "bfloat16"
-    return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if is_bf16 else torch.from_numpy(array)
+    if array.dtype.name in _NOT_IN_NUMPY:
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+    return torch.from_numpy(array)
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
@@ -47,12 +49,16 @@ def fully_connected(op: FullyConnected, x: Tensor, weight: Tensor, bias: Tensor)
     rows, name = x.reshape(-1, x.shape[-1]), op.activation
     if not op.gated and x.dtype != torch.float32 and (name == "Relu" or (name.startswith("Gelu") and x.is_cuda)):
         y = torch._addmm_activation(bias, rows, weight, use_gelu=name != "Relu")
-    elif op.gated:
-        gate, linear = torch.addmm(bias, rows, weight).chunk(2, -1)
-        y = _ACTIVATIONS[name](gate) * linear
     else:
-        y = _ACTIVATIONS[name](torch.addmm(bias, rows, weight))
+        y = activated(torch.addmm(bias, rows, weight), name, op.gated)
     return y.view(*x.shape[:-1], y.shape[-1])
+
+
+def activated(z: Tensor, activation: str, gated: bool) -> Tensor:
+    if not gated:
+        return _ACTIVATIONS[activation](z)
+    gate, linear = z.chunk(2, -1)
+    return _ACTIVATIONS[activation](gate) * linear
 
 
 def _reshape(x: Tensor, shape: list[int], allowzero: int = 0) -> Tensor:

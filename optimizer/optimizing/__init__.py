@@ -1,0 +1,1 @@
+"""Compile a model, and verify the compiled graph against it on the CPU."""

@@ -1,0 +1,165 @@
+"""Verify a result that rounds activations to 8 bits.
+
+A change in a value's last bit can flip its code, and flips spread from layer to layer, so no tight tolerance can hold.
+There are two steps: without the rounding the graph must match as usual, and with it the loss must be within a limit.
+"""
+
+import logging
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+
+from trtfuse.passes.lower.precision import DTYPES
+
+from ..errors import CheckFailed
+from ..formats.report import EightBitCheck, Verification
+from ..onnx_model.cpu_runner import GraphRunner, RunFailed
+from ..onnx_model.light_model import LightModel
+from ..onnx_model.quantizers import Quantizers, integer_op
+from .compare import Subject, compared_up_to, limit_for, nothing_to_compare, runs, verify_result
+from .loss import LIMIT, WORST_SEQUENCE, Loss, LossMeter
+from .reference import Reference
+from .trials import GENERATED, RESHAPED, SAMPLES, SENTENCES
+
+logger = logging.getLogger(__name__)
+
+START_FROM_FLOAT = "start from the float model, with --quantize int8 or fp8"
+_UNNATURAL = 2  # times the limit, for inputs other than those that the loss is stated on
+_SLACK = 2  # times a known loss. Two roundings of the same values differ by up to 1.4 times the loss of one.
+_COARSEST_SOURCE = 0.3
+
+
+def verify_any(
+    reference: Reference, subject: Subject, result: LightModel | None, tolerance: float | None
+) -> Verification:
+    """Verify a finished engine or file in the way that suits it. `result` is its graph, where that is known."""
+    if Quantizers(reference.source.model).nodes:
+        return verify_quantized_source(reference, subject, result, tolerance)
+    if subject.metadata.quantize:
+        return verify_quantized(reference, subject, tolerance)
+    return verify_result(reference, subject, tolerance)
+
+
+def verify_quantized(reference: Reference, subject: Subject, tolerance: float | None) -> Verification:
+    """The second step, for a result of `--quantize` and its float source."""
+    measured, limit = _Measured(reference, subject), tolerance or LIMIT
+    limits = {kind: limit if kind == measured.stated else _UNNATURAL * limit for kind in measured.losses}
+    for kind, recorded in (subject.metadata.losses or {}).items():
+        if kind in limits:
+            limits[kind] = min(limits[kind], _SLACK * recorded + _float_limit(reference, subject))
+    advice = "leave out --quantize, or accept the loss with --tolerance"
+    if measured.stated == GENERATED:
+        advice = f"real inputs often lose less, so give --samples; or {advice}"
+    return measured.verdict(limits, advice)
+
+
+def verify_quantized_source(
+    reference: Reference, subject: Subject, result: LightModel | None, tolerance: float | None
+) -> Verification:
+    """For a source that has quantizers. `result` is None for an engine, whose rounding cannot be taken out.
+
+    The loss may be as large as the source's own rounding makes it.
+    """
+    source, theirs = reference.source, Quantizers(reference.source.model)
+    if (node := integer_op(source.model)) and not any(n.op_type == "DynamicQuantizeLinear" for n in theirs.nodes):
+        return _exactly(reference, subject, tolerance, f"{node.op_type} node {node.name!r}")
+    unrounded, first_step = Reference(replace(source, model=theirs.without_rounding())), None
+    if result is not None:
+        _require_same_scales(theirs, ours := Quantizers(result), subject.metadata.precision)
+        try:
+            runner = GraphRunner(ours.without_rounding())
+        except RunFailed as error:
+            raise CheckFailed(f"verification failed: the result does not load without its rounding: {error}") from None
+        first_step = verify_result(unrounded, replace(subject, run=runner.run, graph=None), tolerance)
+
+    measured = _Measured(reference, subject, unrounded)
+    limits = {kind: _SLACK * measured.own[kind] + _float_limit(reference, subject) for kind in measured.losses}
+    limits[measured.stated] = tolerance or min(limits[measured.stated], _COARSEST_SOURCE)
+    limits = {kind: max(limit, tolerance or 0) for kind, limit in limits.items()}
+    advice = f"the source's own rounding loses {measured.own[measured.stated]:.2g}; {START_FROM_FLOAT}"
+    return with_first_step(measured.verdict(limits, advice), first_step)
+
+
+def with_first_step(second: Verification, first: Verification | None) -> Verification:
+    if first is None or second.eight_bits is None:
+        return second
+    both = replace(second.eight_bits, unrounded_error=first.error, unrounded_tolerance=first.tolerance)
+    return replace(second, eight_bits=both)
+
+
+def losses_to_record(found: Verification) -> dict[str, float]:
+    """Those on the inputs that any later verification has too."""
+    losses = found.eight_bits.losses if found.eight_bits else {}
+    return {kind: float(f"{loss:.2g}") for kind, loss in losses.items() if kind != SAMPLES}
+
+
+def _exactly(reference: Reference, subject: Subject, tolerance: float | None, node: str) -> Verification:
+    try:
+        return verify_result(reference, subject, tolerance)
+    except CheckFailed as error:
+        raise CheckFailed(f"{error}; the source computes on integers at {node}, so {START_FROM_FLOAT}") from None
+
+
+def _float_limit(reference: Reference, subject: Subject) -> float:
+    return limit_for(reference.source, subject.metadata.precision, None)
+
+
+def _require_same_scales(source: Quantizers, result: Quantizers, precision: str) -> None:
+    """The first step cannot see a scale that a Q and its DQ share."""
+    known, info = np.array([scale for _, scale in source.scales()]), ml_dtypes.finfo(DTYPES[precision])
+    for tensor, scale in result.scales():
+        if not np.isclose(scale, known, rtol=float(info.eps), atol=float(info.smallest_subnormal)).any():
+            raise CheckFailed(
+                f"verification failed: {tensor!r} has the scale {scale:.4g}, and the source has none such"
+            )
+
+
+class _Measured:
+    """The result's loss on each kind of input, the most natural kind first."""
+
+    def __init__(self, reference: Reference, subject: Subject, unrounded: Reference | None = None) -> None:
+        """With `unrounded`, it also measures what the source's own rounding loses."""
+        meters = {kind: LossMeter() for kind in (SAMPLES, SENTENCES, RESHAPED, GENERATED)}
+        own_meters = {kind: LossMeter() for kind in meters}
+        self.subject, self.trials, self.length = subject, list[str](), 0
+        text = reference.source.sentences or reference.source.samples
+        for run in runs(reference, subject, is_first=lambda: not self.trials, text=text):
+            meters[run.trial.kind].add(run.expected, run.actual, run.has_spare_rows)
+            if unrounded:
+                own_meters[run.trial.kind].add(run.expected.in_sources_form(), unrounded.outputs(run.trial.feed))
+            self.trials.append(run.where)
+            self.length = max(self.length, run.length)
+        self.losses = {kind: loss for kind, meter in meters.items() if (loss := meter.loss())}
+        self.own = {kind: loss.mean for kind, meter in own_meters.items() if (loss := meter.loss())}
+        if not self.losses:
+            raise nothing_to_compare()
+        self.stated = next(iter(self.losses))
+
+    def verdict(self, limits: dict[str, float], advice: str) -> Verification:
+        for kind, loss in self.losses.items():
+            logger.info("on %s: %s", kind, loss)
+            if not loss.is_within(limits[kind]):
+                raise CheckFailed(f"verification failed: {_fault(loss, limits[kind])} on {kind}; {advice}")
+        loss, limit, subject = self.losses[self.stated], limits[self.stated], self.subject
+        means = {kind: own.mean for kind, own in self.losses.items()}
+        return Verification(
+            ran=subject.ran,
+            on=subject.on,
+            trials=self.trials,
+            error=loss.mean,
+            tolerance=limit,
+            cosine=1 if loss.lowest_cosine is None else loss.lowest_cosine,
+            min_cosine=max(0, 1 - (WORST_SEQUENCE * limit) ** 2) ** 0.5,
+            compared_up_to=compared_up_to(subject, self.length),
+            eight_bits=EightBitCheck(self.stated, loss.mean_cosine, means, self.own.get(self.stated)),
+        )
+
+
+def _fault(loss: Loss, limit: float) -> str:
+    if not np.isfinite(loss.mean):
+        return f"output {loss.output!r} is not finite"
+    cosine = "" if loss.mean_cosine is None else f", a mean cosine of {loss.mean_cosine:.4f},"
+    if loss.mean > limit:
+        return f"output {loss.output!r} has a loss of {loss.mean:.2g} (limit {limit:.2g}){cosine}"
+    return f"one sequence has a loss of {loss.worst:.2g} (limit {WORST_SEQUENCE * limit:.2g})"
