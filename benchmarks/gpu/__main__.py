@@ -11,6 +11,7 @@ import triton
 
 from benchmarks.gpu.checkpoint import checkpoint_row
 from benchmarks.gpu.correctness import correctness
+from benchmarks.gpu.eight_bits import eight_bit_rows
 from benchmarks.gpu.embedders import embedder_rows
 from benchmarks.gpu.kernels import attention_rows, norm_rows, rotary_rows
 from benchmarks.gpu.large_tiles import large_tile_rows
@@ -24,6 +25,7 @@ _TITLES = {
     "large_tiles": "Attention within 48 KiB of shared memory, against tiles that take more",
     "norms": "Norms",
     "rotary": "Rotary",
+    "eight_bits": "8 bits against our own fp16, without TensorRT",
     "embedders": "Rotary embedders: our kernels without TensorRT",
     "models": "Whole models: our kernels without TensorRT",
 }
@@ -60,7 +62,9 @@ def main(arguments: list[str] | None = None) -> int:
         cosine = f", lowest token cosine {row['lowest_cosine']:.6f}" if row.get("lowest_cosine") else ""
         print(f"  {row['case']:56} {'; '.join(row['faults']) or f'ok{cosine}'}")
     write_bytes(args.output, json_bytes(report))
-    sections = [rows(device, args.toy) for rows in (attention_rows, large_tile_rows, norm_rows, rotary_rows)]
+    sections = [
+        rows(device, args.toy) for rows in (attention_rows, large_tile_rows, norm_rows, rotary_rows, eight_bit_rows)
+    ]
     sections += [rows(device, args.toy, deadline) for rows in (embedder_rows, model_rows)]
     for (key, title), rows in zip(_TITLES.items(), sections):
         if key not in args.only:

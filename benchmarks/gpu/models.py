@@ -46,8 +46,8 @@ def model_rows(device: str, toy: bool, deadline: float) -> Iterator[dict[str, An
                 }
 
 
-def our_kernels(source: Any, varlen: str, device: str, longest: int = 512) -> TorchKernels:
-    model = light_model(trtfuse.optimize(source, "fp16", varlen, seq=(1, 1, longest), verify=False))
+def our_kernels(source: Any, varlen: str, device: str, longest: int = 512, **options: Any) -> TorchKernels:
+    model = light_model(trtfuse.optimize(source, "fp16", varlen, seq=(1, 1, longest), verify=False, **options))
     metadata = read_metadata(model.proto)
     assert metadata is not None
     return TorchKernels(model, metadata, device)

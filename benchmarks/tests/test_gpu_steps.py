@@ -22,10 +22,11 @@ def test_the_whole_run_at_toy_sizes(tmp_path):
     assert main(["--toy", "--no-checkpoint", "--output", str(tmp_path / "gpu.json")]) == 0
     report = json.loads((tmp_path / "gpu.json").read_text())
     assert not any(row["faults"] for row in report["correctness"])
-    tables = ("attention", "norms", "rotary", "embedders", "models")
+    tables = ("attention", "norms", "rotary", "eight_bits", "embedders", "models")
     assert all(OURS in row["microseconds"] for key in tables for row in report[key])
     assert [(len(row["microseconds"]), row["failed"]) for row in report["large_tiles"]] == [(1 + len(LARGE), {})]
     assert all(row["error"] < 1e-2 and not row["failed"] for row in report["models"] + report["embedders"])
+    assert [0 < row["loss"] < 0.1 for row in report["eight_bits"]] == [True] * 4
 
 
 def test_a_large_tile_opts_in_to_its_shared_memory(machine):
