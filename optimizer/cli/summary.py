@@ -135,12 +135,12 @@ def _loss(found: Verification, check: EightBitCheck) -> list[str]:
     line = f"in 8 bits, on {check.measured_on}: loss {found.error:.2g} against the source (limit {found.tolerance:.2g})"
     if check.mean_cosine is not None:
         line += f", mean cosine {check.mean_cosine:.4f}, lowest {found.cosine:.4f}"
+    others = [f"on {kind}: loss {loss:.2g}" for kind, loss in check.losses.items() if kind != check.measured_on]
+    lines = [line, "; ".join([*others, f"the worst of all sequences loses {check.worst_sequence:.2g}"])]
     if check.unrounded_error is None:
-        return [line]
-    return [
-        f"without 8-bit rounding: error {check.unrounded_error:.2g} of the range (limit {check.unrounded_tolerance:g})",
-        line,
-    ]
+        return lines
+    error = f"error {check.unrounded_error:.2g} of the range (limit {check.unrounded_tolerance:g})"
+    return [f"without 8-bit rounding: {error}", *lines]
 
 
 def _labelled(label: str, lines: list[str]) -> list[tuple[str, str]]:

@@ -26,6 +26,7 @@ class EightBitCheck:
     measured_on: str
     mean_cosine: float | None  # None for outputs as narrow as logits
     losses: dict[str, float]  # on each kind of input
+    worst_sequence: float  # the highest loss of one sequence, on any kind
     source_loss: float | None  # what a quantized source's own rounding loses
     unrounded_error: float | None = None  # of the graph without that rounding, if it was compared
     unrounded_tolerance: float | None = None

@@ -1,16 +1,19 @@
 """Optimize with `--quantize`, or from a source that is quantized already."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
 from trtfuse.passes.ir.signature import Padding
 
 from ..compiler.pipeline import finish, fuse, narrow, unpad
+from ..compiler.stages import Unpadded
 from ..errors import CheckFailed, Unsupported
 from ..formats.metadata import read_metadata
+from ..formats.report import Report
 from ..onnx_model.light_model import LightModel
 from ..options import Settings
-from ..quantizing.planning import plan_quantization
+from ..quantizing.planning import Plan, plan_quantization
 from ..result import Result
 from ..verification.compare import limit_for
 from ..verification.eight_bits import START_FROM_FLOAT, losses_to_record, verify_quantized, with_first_step
@@ -20,34 +23,47 @@ from ..verification.tolerance import TOLERANCE
 from .graph_check import graph_subject
 from .verified import Optimized, compile_and_verify
 
+logger = logging.getLogger(__name__)
+
 
 def quantize_and_verify(model: LightModel, settings: Settings, paddings: Sequence[Padding]) -> Optimized:
     """The graph is verified as usual first, and then again by its loss once it is in 8 bits."""
     settings.progress("Fusing", 0, 0)
     unpadded = unpad(fuse(model, settings, paddings=paddings), settings)
-    source, first_step, notes = unpadded.fused.source, None, []
+    source, first_step = unpadded.fused.source, None
     if settings.verify:
         usual = limit_for(source, settings.precision or source.precision, None)
         # A tolerance is one for the loss. One that is no stricter than the default also serves for half precision.
         tolerance = settings.tolerance if (settings.tolerance or 0) >= LIMIT and usual > TOLERANCE["fp32"] else None
         unrounded = compile_and_verify(model, replace(settings, tolerance=tolerance, dump=None), paddings)
-        settings = replace(settings, keep_fp32=unrounded.settings.keep_fp32)
-        first_step, notes = unrounded.result.report.verification, unrounded.result.report.notes
+        settings, first_step = replace(settings, keep_fp32=unrounded.settings.keep_fp32), unrounded.result.report
         del unrounded
     plan = plan_quantization(unpadded, settings)
+    try:
+        return _quantized(unpadded, plan, settings, first_step)
+    except CheckFailed as error:
+        if plan.loss > (settings.tolerance or LIMIT):  # as much as may be is left out already
+            raise
+        logger.info("leaving more projections out, since %s", error)
+    unpadded = unpad(fuse(model, settings, paddings=paddings), settings)
+    return _quantized(unpadded, plan_quantization(unpadded, settings, failed=plan), settings, first_step)
+
+
+def _quantized(unpadded: Unpadded, plan: Plan, settings: Settings, first_step: Report | None) -> Optimized:
+    """`first_step` is the report of the verified graph without 8 bits."""
     settings.progress("Quantizing", 0, 0)
     compiled = finish(narrow(unpadded, settings, recipes=plan.recipes), settings)
-    report, metadata = compiled.report, compiled.metadata
+    source, report, metadata = compiled.source, compiled.report, compiled.metadata
     assert report.quantization is not None
-    report.notes = notes or report.notes
     report.quantization = replace(
         report.quantization, from_source=False, calibrated_on=plan.calibrated_on, left_out=plan.left_out
     )
-    if settings.verify:
+    if first_step:
         settings.progress("Measuring the loss", 0, 0)
         subject = graph_subject(compiled, compiled.model, settings)
         found = verify_quantized(Reference(source), subject, settings.tolerance)
-        report.verification = with_first_step(found, first_step)
+        report.verification = with_first_step(found, first_step.verification)
+        report.notes = first_step.notes or report.notes
         metadata = replace(metadata, losses=losses_to_record(found))
         metadata.write(compiled.model.proto)
     result = Result(compiled.model, report)

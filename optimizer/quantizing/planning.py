@@ -24,16 +24,19 @@ logger = logging.getLogger(__name__)
 _TOKENS = 640  # on which each projection is measured
 # Each stage is a loss to reach, as a part of the limit, and the share of the weights that may be left out for it.
 _STAGES = ((0.5, 0.1), (0.8, 0.5))
+_STRICTER = 0.75  # times the loss of a plan that failed on other inputs, which is the next plan's limit
 
 
 class Plan(NamedTuple):
     recipes: list[Recipe | None]  # for each of the `layer_projections`
     left_out: list[LeftOut]
     calibrated_on: str | None
+    loss: float  # on the calibration data
+    measured: dict[frozenset[int], float]  # the loss with each set of projections that was tried
 
 
-def plan_quantization(unpadded: Unpadded, settings: Settings) -> Plan:
-    """It leaves the graph as it is."""
+def plan_quantization(unpadded: Unpadded, settings: Settings, failed: Plan | None = None) -> Plan:
+    """It leaves the graph as it is. After a plan that `failed` verification, it leaves more projections out."""
     graph, source = unpadded.fused.graph, unpadded.fused.source
     projections, data = layer_projections(graph), calibration_data(source)
     if not projections or settings.quantize is None:
@@ -49,19 +52,24 @@ def plan_quantization(unpadded: Unpadded, settings: Settings) -> Plan:
     except RunFailed as error:
         raise Unsupported(f"cannot quantize, since the model does not run here: {error}; try --samples") from None
 
-    def loss_with(quantized: Collection[int]) -> float:
-        meter = LossMeter()
-        for trial in trials:
-            meter.add(trial, board.run(in_results_form(unpadded.interface, trial.feed), quantized))
-        return loss.mean if (loss := meter.loss()) else 0
+    measured = dict(failed.measured) if failed else {}
 
-    shares = worst_few(sizes, loss_with, settings.tolerance or LIMIT, settings.progress)
+    def loss_with(quantized: Collection[int]) -> float:
+        if (key := frozenset(quantized)) not in measured:
+            meter = LossMeter()
+            for trial in trials:
+                meter.add(trial, board.run(in_results_form(unpadded.interface, trial.feed), quantized))
+            measured[key] = loss.mean if (loss := meter.loss()) else 0
+        return measured[key]
+
+    limit = _STRICTER * failed.loss if failed else settings.tolerance or LIMIT
+    shares = worst_few(sizes, loss_with, limit, settings.progress)
     left_out = [LeftOut(projections[index].name, share) for index, share in shares.items()]
     left_out += [LeftOut(own.name, None) for index, own in enumerate(projections) if index not in sizes]
     chosen = [recipe if index in sizes and index not in shares else None for index, recipe in enumerate(recipes)]
     if not any(chosen):
         raise Unsupported("there is nothing to quantize, since every projection is kept in fp32")
-    return Plan(chosen, left_out, data.name)
+    return Plan(chosen, left_out, data.name, loss_with(sizes.keys() - shares.keys()), measured)
 
 
 def worst_few(

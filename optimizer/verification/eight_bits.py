@@ -143,6 +143,7 @@ class _Measured:
                 raise CheckFailed(f"verification failed: {_fault(loss, limits[kind])} on {kind}; {advice}")
         loss, limit, subject = self.losses[self.stated], limits[self.stated], self.subject
         means = {kind: own.mean for kind, own in self.losses.items()}
+        worst = max(own.worst for own in self.losses.values())
         return Verification(
             ran=subject.ran,
             on=subject.on,
@@ -152,7 +153,7 @@ class _Measured:
             cosine=1 if loss.lowest_cosine is None else loss.lowest_cosine,
             min_cosine=max(0, 1 - (WORST_SEQUENCE * limit) ** 2) ** 0.5,
             compared_up_to=compared_up_to(subject, self.length),
-            eight_bits=EightBitCheck(self.stated, loss.mean_cosine, means, self.own.get(self.stated)),
+            eight_bits=EightBitCheck(self.stated, loss.mean_cosine, means, worst, self.own.get(self.stated)),
         )
 
 

@@ -73,7 +73,9 @@ def test_over_the_limit_nothing_is_written(cli, source, tmp_path):
     out = cli(*flags, "0.5", "--report", "r.json").out
     assert "100% of the layers' projection weights are in fp8" in out
     assert "on generated inputs: loss" in out
-    assert json.loads((tmp_path / "r.json").read_text())["verification"]["tolerance"] == 0.5
+    found = json.loads((tmp_path / "r.json").read_text())["verification"]
+    assert found["error"] < found["eight_bits"]["worst_sequence"] < found["tolerance"] == 0.5
+    assert f"the worst of all sequences loses {found['eight_bits']['worst_sequence']:.2g}" in out
 
 
 def test_the_head_and_what_is_kept_in_fp32_are_not_quantized():
@@ -94,6 +96,19 @@ def test_the_worst_are_left_out_until_the_limit_is_met():
     assert shares == {3: pytest.approx(0.68, abs=0.01), 7: pytest.approx(0.30, abs=0.01)}
     assert len(worst_few(dict.fromkeys(errors, 100), loss_with, 1e-3, lambda *_: None)) == 10
     assert worst_few(dict.fromkeys(errors, 100), loss_with, 0.9, lambda *_: None) == {}
+
+
+def test_more_is_left_out_if_other_inputs_lose_more_than_calibration_did(tmp_path):
+    rng = np.random.default_rng(0)
+    source = graph(CHAIN, w=np.r_[np.zeros((1, 64)), rng.normal(size=(63, 64))], v=np.eye(64))
+    calm, loud = rng.normal(size=(2, 32, 64)).astype("f")
+    loud[:, 0] = 200  # a channel that the model ignores, and that leaves the others a few codes
+    np.savez(tmp_path / "s.npz", x=np.concatenate([calm[:8], loud[:8]]))
+    unchecked, checked = (
+        trtfuse.optimize(source, quantize="int8", samples=tmp_path / "s.npz", verify=verify) for verify in (False, True)
+    )
+    assert (unchecked.report.quantization.share, checked.report.quantization.share) == (1, 0.5)
+    assert loss(trtfuse.load(checked).run({"x": loud})["y"], run(source, {"x": loud})["y"]) < 0.02
 
 
 def test_smoothing_saves_a_projection_from_an_outlier_channel(tmp_path):
