@@ -7,7 +7,7 @@ from dataclasses import replace
 from trtfuse.passes.analysis.padding_reach import free_axes
 from trtfuse.passes.analysis.probe_setup import DEFAULT_LONGEST, cache_refusal, probe_as, set_up_probes
 from trtfuse.passes.analysis.tokens import Tokens, tokens_of
-from trtfuse.passes.canonicalize.contrib import expand_contrib
+from trtfuse.passes.canonicalize.contrib.expand import expand_contrib
 from trtfuse.passes.canonicalize.heads import rotary_limit
 from trtfuse.passes.canonicalize.simplify import simplify
 from trtfuse.passes.canonicalize.widen import coarsest_step, precision_of, widen

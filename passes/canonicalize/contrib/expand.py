@@ -9,13 +9,13 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from ..analysis.views import transpose
-from ..ir.declined import Declined
-from ..ir.graph import Graph
-from ..ir.probe import Probe
-from ..ir.traversal import Level, Levels, optional_input
-from .contrib_attention import attention, multi_head_attention, relative_position_bias
-from .contrib_rotary import group_query_attention, rotary_embedding
+from ...analysis.views import transpose
+from ...ir.declined import Declined
+from ...ir.graph import Graph
+from ...ir.probe import Probe
+from ...ir.traversal import Level, Levels, optional_input
+from .attention import attention, multi_head_attention, relative_position_bias
+from .rotary import group_query_attention, rotary_embedding
 
 _Rule = Callable[[Graph, gs.Node], list[gs.Tensor | None]]  # returns the node's outputs, with None for any it omits
 _FAMILIES = {"Attention": "FusedAttention", "Norm": "SkipNorm", "Rotary": "Rotary"}  # by a word in the op's name

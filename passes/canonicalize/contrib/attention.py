@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from ..ir.declined import Declined
-from ..ir.graph import Graph
-from ..ir.traversal import optional_input
-from .heads import holds_a_past
+from ...ir.declined import Declined
+from ...ir.graph import Graph
+from ...ir.traversal import optional_input
+from ..heads import holds_a_past
 
 
 def attention(graph: Graph, node: gs.Node) -> list[gs.Tensor | None]:

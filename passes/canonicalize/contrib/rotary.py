@@ -4,12 +4,12 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from ..analysis.views import BY_HEAD, transpose
-from ..ir.declined import Declined
-from ..ir.graph import Graph
-from ..ir.traversal import Level, optional_input
-from .contrib_attention import count_to, cut_columns, keys_ahead
-from .heads import cap_scores, holds_a_past, repeat_heads, rotate
+from ...analysis.views import BY_HEAD, transpose
+from ...ir.declined import Declined
+from ...ir.graph import Graph
+from ...ir.traversal import Level, optional_input
+from ..heads import cap_scores, holds_a_past, repeat_heads, rotate
+from .attention import count_to, cut_columns, keys_ahead
 
 _FIRST_UNSUPPORTED_INPUT = 11  # attention sinks, a quantized cache, and others that only decoding uses
 

@@ -1,0 +1,1 @@
+"""ONNX Runtime's own ops, written out as standard ones."""
