@@ -20,6 +20,7 @@ from ..onnx_model.quantizers import Quantizers, integer_op
 from .compare import Subject, compared_up_to, limit_for, nothing_to_compare, runs, verify_result
 from .loss import LIMIT, WORST_SEQUENCE, Loss, LossMeter
 from .reference import Reference
+from .tolerance import MIN_COSINE
 from .trials import GENERATED, RESHAPED, SAMPLES, SENTENCES
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 START_FROM_FLOAT = "start from the float model, with --quantize int8 or fp8"
 _UNNATURAL = 2  # times the limit, for inputs other than those that the loss is stated on
 _SLACK = 2  # times a known loss. Two roundings of the same values differ by up to 1.4 times the loss of one.
-_COARSEST_SOURCE = 0.3
+_COARSEST_SOURCE = (2 - 2 * MIN_COSINE) ** 0.5  # the loss at the lowest cosine that any verification accepts
 
 
 def verify_any(
@@ -77,7 +78,8 @@ def verify_quantized_source(
     limits = {kind: _SLACK * measured.own[kind] + _float_limit(reference, subject) for kind in measured.losses}
     limits[measured.stated] = tolerance or min(limits[measured.stated], _COARSEST_SOURCE)
     limits = {kind: max(limit, tolerance or 0) for kind, limit in limits.items()}
-    advice = f"the source's own rounding loses {measured.own[measured.stated]:.2g}; {START_FROM_FLOAT}"
+    own = f"the source's own rounding loses {measured.own[measured.stated]:.2g}"
+    advice = f"{own}; {START_FROM_FLOAT}, or accept the loss with --tolerance"
     return with_first_step(measured.verdict(limits, advice), first_step)
 
 

@@ -81,6 +81,25 @@ def test_projections_that_round_one_input_differently_are_not_merged(tmp_path):
     assert trtfuse.optimize(source).report.counts["FullyConnected"] == 5
 
 
+def test_a_source_that_its_own_rounding_ruins_is_not_called_verified():
+    """Nearly every input rounds to 0, by a quantizer that feeds no projection and would be dropped."""
+    source = graph(
+        """(float[b, 32] x) => (float[b, 32] y) {
+            xq = QuantizeLinear(x, coarse, zero)  xd = DequantizeLinear(xq, coarse, zero)  h = Tanh(xd)
+            wq = QuantizeLinear(w, fine, zero)  wd = DequantizeLinear(wq, fine, zero)  y = MatMul(h, wd)
+        }""",
+        coarse=np.float32(3),
+        fine=np.float32(0.02),
+        zero=np.int8(0),
+        w=(32, 32),
+    )
+    with pytest.raises(trtfuse.CheckFailed, match=r"limit 0\.45.*own rounding loses.*--tolerance"):
+        trtfuse.optimize(source, "fp16")
+    result = trtfuse.optimize(source)
+    assert any("every quantizer stays" in note for note in result.report.notes)
+    assert result.report.verification.error < 1e-4
+
+
 @pytest.mark.parametrize(("place", "cause"), [(3, "is off by"), (4, "has the scale")])
 def test_verification_catches_a_scale_that_is_slightly_wrong(tmp_path, place, cause):
     def scale(surgeon):
