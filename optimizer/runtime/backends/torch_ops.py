@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from trtfuse.plugins.ops.fully_connected import FullyConnected
 
-Tensor = torch.Tensor
+Tensor: TypeAlias = torch.Tensor  # annotated, so that mypy takes it for a type where PyTorch is not installed
 _NOT_IN_NUMPY = ("bfloat16", "float8_e4m3fn")
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "": lambda z: z,
