@@ -7,7 +7,7 @@ import numpy as np
 
 from trtfuse.passes.ir.graph import Graph
 from trtfuse.passes.ir.signature import BATCH
-from trtfuse.passes.lower.quantize import Projection, Recipe, codes_of
+from trtfuse.passes.lower.quantize import Projection, Recipe
 
 from ..compiler.emit import export_taps
 from ..compiler.samples import Feed, sentence_batches
@@ -18,14 +18,33 @@ from ..verification.divergence import real_rows
 from ..verification.trials import SAMPLES, SENTENCES
 
 _MOST_BATCHES = 16
-_ROWS = 192  # of a projection's input, on which smoothing is tried
 _HEADROOM = 4  # over the largest input seen. FP8 is a floating type, so it costs only the smallest values.
-_STRENGTHS = (0.5, 0.7)  # how much of a channel's magnitude smoothing moves into the weights
+_FLOOR = 0.25  # of the mean channel's size. A channel that is silent on this data need not be on other data.
 
 
 class Data(NamedTuple):
     feeds: list[Feed]
     name: str | None  # None if they are generated
+
+
+class Channels:
+    """How large each column is, over all the rows added."""
+
+    def __init__(self, width: int) -> None:
+        self.peaks = np.zeros(width, np.float32)
+        self._squares = np.zeros(width, np.float64)
+
+    def add(self, rows: np.ndarray) -> None:
+        self.peaks = np.maximum(self.peaks, abs(rows).max(0, initial=0))
+        self._squares += np.square(rows, dtype=np.float64).sum(0)
+
+    def sizes(self) -> np.ndarray:
+        """The geometric mean of the peak and the length, up to a common factor.
+
+        A peak sets the step of the rounding, and the length how much the other operand's rounding costs.
+        """
+        peaks, lengths = (np.maximum(x, _FLOOR * x.mean()) for x in (self.peaks, np.sqrt(self._squares)))
+        return np.sqrt(peaks * lengths)
 
 
 def calibration_data(source: Source) -> Data:
@@ -62,29 +81,28 @@ def calibrate(
     """Generated ids do not show a model's outliers, so without real data each token gets a scale of its own."""
     if data.name is None:
         return [Recipe(format, precision) for _ in projections]
-    inputs = _inputs(graph, source, projections, data.feeds)
+    inputs = _input_channels(graph, source, projections, data.feeds)
     if format == "fp8":
-        return [Recipe(format, precision, input_peak=_HEADROOM * float(peaks.max())) for peaks, _ in inputs]
-    return [_smoothed(projection.weight.values, *own, precision) for projection, own in zip(projections, inputs)]
+        return [Recipe(format, precision, input_peak=_HEADROOM * float(own.peaks.max())) for own in inputs]
+    weights = [projection.weight.values for projection in projections]
+    return [Recipe(format, precision, smoothing=_smoothing(weight, own)) for weight, own in zip(weights, inputs)]
 
 
-def _inputs(
+def _input_channels(
     graph: Graph, source: Source, projections: Sequence[Projection], feeds: Sequence[Feed]
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each projection: the largest magnitude in each channel of its input, and some of the rows."""
+) -> list[Channels]:
+    """Of each projection's input."""
     names = [[f"trtfuse.input{i}.{j}" for j in range(len(own.nodes))] for i, own in enumerate(projections)]
     taps = {name: node.inputs[0] for own, p in zip(names, projections) for name, node in zip(own, p.nodes)}
-    runner, rng = GraphRunner(export_taps(graph, source.model, taps)), np.random.default_rng(0)
-    peaks = [np.zeros(len(projection.weight.values), np.float32) for projection in projections]
-    some_rows: list[list[np.ndarray]] = [[] for _ in projections]
+    runner = GraphRunner(export_taps(graph, source.model, taps))
+    channels = [Channels(len(projection.weight.values)) for projection in projections]
     for feed in feeds:
         found, real = runner.run(graph.packing.pack(feed) if graph.packing else feed), source.signature.real(feed)
-        for index, own in enumerate(names):
-            rows = np.concatenate([_token_rows(found[name], real) for name in own])
-            rows = rows[np.isfinite(rows).all(1)]
-            peaks[index] = np.maximum(peaks[index], abs(rows).max(0, initial=0))
-            some_rows[index].append(rows[rng.permutation(len(rows))[: -(-_ROWS // len(feeds))]])
-    return [(own, np.concatenate(rows)) for own, rows in zip(peaks, some_rows)]
+        for own, own_names in zip(channels, names):
+            for name in own_names:
+                rows = _token_rows(found[name], real)
+                own.add(rows[np.isfinite(rows).all(1)])
+    return channels
 
 
 def _token_rows(x: np.ndarray, real: np.ndarray | None) -> np.ndarray:
@@ -93,25 +111,13 @@ def _token_rows(x: np.ndarray, real: np.ndarray | None) -> np.ndarray:
     return (real_rows(x, real) if x.ndim > 2 else x).reshape(-1, x.shape[-1])
 
 
-def _smoothed(weight: np.ndarray, peaks: np.ndarray, rows: np.ndarray, precision: str) -> Recipe:
+def _smoothing(weight: np.ndarray, inputs: Channels) -> np.ndarray | None:
     """A few channels of x are far larger than the rest, and leave those few codes. Smoothing shrinks them, and grows
-    their rows of the weight to match. It is kept only where it lowers the product's error.
+    their rows of the weight to match, until both are equally uneven.
     """
-    recipes, heights = [Recipe("int8", precision)], abs(weight).max(1)
-    if not (peaks.any() and heights.any()):
-        return recipes[0]
-    # A channel that is silent on this data need not be on other data.
-    peaks, heights = (np.maximum(x, 0.25 * x.mean()) for x in (peaks, heights))
-    for strength in _STRENGTHS:
-        factors = heights ** (1 - strength) / peaks**strength
-        recipes.append(Recipe("int8", precision, smoothing=factors / factors.max()))
-    exact = rows @ weight
-
-    def error(recipe: Recipe) -> float:
-        stored = recipe.operands(weight)
-        smooth = rows * stored["smoothing"]
-        steps = np.maximum(abs(smooth).max(1, keepdims=True), 1e-30) * stored["input_scale"]
-        product = (codes_of(smooth / steps, "int8") * steps) @ stored["weight"].astype(np.float32)
-        return float(((product * stored["weight_scale"] - exact) ** 2).sum())
-
-    return min(recipes, key=error)
+    weight_rows = Channels(len(weight))
+    weight_rows.add(weight.T)
+    if not (inputs.peaks.any() and weight_rows.peaks.any()):
+        return None
+    factors = np.sqrt(weight_rows.sizes() / inputs.sizes())
+    return factors / factors.max()

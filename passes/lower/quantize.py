@@ -11,7 +11,7 @@ import onnx_graphsurgeon as gs
 from trtfuse.plugins.ops.base import Kind
 from trtfuse.plugins.ops.catalog import fused_op
 from trtfuse.plugins.ops.fully_connected import FullyConnected
-from trtfuse.plugins.ops.quantized import FORMATS, QuantizedFullyConnected, Scaling
+from trtfuse.plugins.ops.quantized import FORMATS, QuantizedFullyConnected, Scaling, pair_sums
 
 from ..ir.graph import Graph, origin
 from ..ir.identity import IdentityMap, IdentitySet
@@ -52,7 +52,10 @@ class Recipe:
         if self.input_peak is None:
             found["smoothing"] = self._stored(np.ones(len(weight)) if self.smoothing is None else self.smoothing)
             weight = weight / found["smoothing"][:, None]
-        found["weight_scale"] = self._stored(abs(weight).max(0) / largest)
+        peaks = abs(weight).max(0)
+        if self.format == "int8":  # so that, once rounded, no pair is over `LARGEST_PAIR`
+            peaks = np.maximum(peaks, abs(pair_sums(weight)).max(0))
+        found["weight_scale"] = self._stored(peaks / largest)
         return found | {"weight": codes_of(weight / found["weight_scale"], self.format)}
 
     def _stored(self, scales: np.ndarray) -> np.ndarray:

@@ -21,6 +21,9 @@ from .fully_connected import FullyConnected
 
 Scaling = Literal["Static", "PerToken", "Weights"]
 SMALLEST_PEAK = 2.0**-14  # a row of zeros is divided by this. It is fp16's smallest normal number.
+# A CPU without VNNI adds the products of two neighbouring rows in 16 bits. With activations of up to 255, that is exact
+# while the two INT8 codes sum to no more than this in magnitude.
+LARGEST_PAIR = 128
 
 
 class Format(NamedTuple):
@@ -33,6 +36,13 @@ FORMATS = {
     "int8": Format(np.dtype(np.int8), "int8", 127),
     "fp8": Format(np.dtype(ml_dtypes.float8_e4m3fn), "float8e4m3fn", 448),
 }
+
+
+def pair_sums(weight: np.ndarray) -> np.ndarray:
+    """Rows 0 + 1, 2 + 3 and so on. An odd last row stands alone."""
+    sums = weight[0::2].copy()
+    sums[: len(weight) // 2] += weight[1::2]
+    return sums
 
 
 @dataclass(frozen=True)
