@@ -1,6 +1,7 @@
 """Run an ONNX model on the CPU exactly as written, with half-precision tensors really rounded."""
 
 import importlib.util
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from trtfuse.passes.ir.evaluate import evaluator
 from trtfuse.passes.ir.serde import HALF_TYPES
 
 from ..errors import Error, one_line
+from .cores import usable_cores
 from .half_emulation import can_emulate, in_fp32, widened
 from .light_model import LightModel
 from .normalize import name_nodes, sort_nodes
@@ -28,10 +30,13 @@ def has_onnxruntime() -> bool:
     return importlib.util.find_spec("onnxruntime") is not None
 
 
-def session_options() -> Any:
+def session_options(threads: int | None = None) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
+    # Left to itself, it takes one thread for each physical core of the machine, whatever the container's quota.
+    if threads is not None or usable_cores() != os.cpu_count():
+        options.intra_op_num_threads = threads or usable_cores()
     options.log_severity_level = 4
     return options
 

@@ -18,7 +18,7 @@ from .request import read_request
 from .texts import TextRunner, checked
 
 
-def load(model: Model, runtime: str | None = None, device: int | None = None) -> "Session":
+def load(model: Model, runtime: str | None = None, device: int | None = None, threads: int | None = None) -> "Session":
     """Open a model for inference.
 
     Args:
@@ -27,11 +27,13 @@ def load(model: Model, runtime: str | None = None, device: int | None = None) ->
         runtime: "tensorrt", "onnxruntime", or "kernels" for our kernels without TensorRT. The default is TensorRT for
             an engine, and ONNX Runtime for a graph.
         device: The index of the GPU. The default is the first one, and for "kernels" PyTorch's current one.
+        threads: How many CPU threads ONNX Runtime computes with. The default is as many as the process's affinity and
+            its container's CPU quota allow.
 
     Returns:
         A session. Close it, or use it in a `with` block, to free its GPU memory.
     """
-    return Session(open_backend(model, runtime, device=device))
+    return Session(open_backend(model, runtime, device=device, threads=threads))
 
 
 class Session:

@@ -18,6 +18,7 @@ from ..options import Progress, silent
 from ..text.spec import TextSpec
 from ..text.tokenizing import Text, Tokenizer, Tokens
 from .backends.base import Backend
+from .batching import BatchLimits, batches_of_equal_work, batches_of_like_lengths
 from .bucketing import free_axes_of
 
 # A chunk is tokenized and sorted as a whole. These bound the memory that it takes.
@@ -49,12 +50,20 @@ class TextRunner:
         self._inputs = list(interface.padded_inputs or interface.inputs)
         lengths = [axes["seq"].most for p in backend.profiles if "seq" in (axes := axis_ranges(p, interface))]
         self._longest = longest_text(self._inputs, max(lengths, default=interface.longest))
-        self._budget = _CPU_TOKENS if backend.device is None else _GPU_TOKENS
         # Nothing is known of a model that trtfuse did not write, so its rows are batched and never padded.
         free = {"batch"} if backend.metadata.target == "source" else free_axes_of(interface)
         self._rows, self._columns = (size if isinstance(size, int) else None for size in self._inputs[0].shape or ())
-        self._most_rows = self._rows or (None if "batch" in free else 1)
-        self._takes_mixed_lengths = "seq" in free or self._columns is not None
+        budget = _CPU_TOKENS if backend.device is None else _GPU_TOKENS
+        self._limits = BatchLimits(
+            tokens=None if self._rows else budget,
+            rows=self._rows or (None if "batch" in free else 1),
+            is_packed=interface.packing is not None,
+            columns=self._columns,
+            mixes_lengths="seq" in free or self._columns is not None,
+        )
+        stays_packed = interface.packing is not None and not interface.pads_again
+        self._pads_nowhere = stays_packed and backend.device is None and self._limits.rows is None
+        self._cores = backend.jobs_at_once
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -73,13 +82,14 @@ class TextRunner:
             for name in outputs if stop > total else ():  # a stream's length is not known
                 results[name].resize((stop, *rests[name]), refcheck=False)
             done += sum(not row.ids for row in rows)
-            batches = list(self._batches(rows))
+            batches = self._batches(rows)
             jobs = [[rows[index] for index in batch] for batch in batches]
             # Closing it drops the jobs that have not started, as after Ctrl-C.
             with contextlib.closing(self._map(lambda job: run(self._feed(job)), jobs)) as answers:
                 for batch, found in zip(batches, answers):
+                    indices = [start + index for index in batch]
                     for name in outputs:
-                        results[name][np.add(batch, start)] = found[name][: len(batch)]
+                        results[name][indices] = _finite(name, found[name][: len(batch)], indices)
                     progress("Running texts", done := done + len(batch), total)
         return results
 
@@ -89,26 +99,18 @@ class TextRunner:
         if (first := next(chunks, None)) is None:
             return
         rows = encode(first)
-        with ThreadPoolExecutor(1) as pool:
-            for chunk in chunks:
+        for chunk in chunks:
+            with ThreadPoolExecutor(1) as pool:
                 coming = pool.submit(encode, chunk)
                 yield rows
-                rows = coming.result()
+            rows = coming.result()
         yield rows
 
-    def _batches(self, rows: Sequence[Tokens]) -> Iterator[list[int]]:
-        """Indices of rows of like lengths. Packed rows gain from that too, where attention pads them again."""
-        lengths, batch, tokens = [len(row.ids) for row in rows], list[int](), 0
-        for index in sorted(np.flatnonzero(lengths).tolist(), key=lengths.__getitem__):
-            length = lengths[index]
-            tokens = tokens + length if self._interface.packing else (len(batch) + 1) * (self._columns or length)
-            is_full = len(batch) == self._most_rows or (tokens > self._budget and not self._rows)
-            if batch and (is_full or not (self._takes_mixed_lengths or length == lengths[batch[0]])):
-                yield batch
-                batch, tokens = [], length
-            batch.append(index)
-        if batch:
-            yield batch
+    def _batches(self, rows: Sequence[Tokens]) -> list[list[int]]:
+        lengths = [len(row.ids) for row in rows]
+        if self._pads_nowhere:
+            return batches_of_equal_work(lengths, _CPU_TOKENS, self._cores)
+        return batches_of_like_lengths(lengths, self._limits)
 
     def _feed(self, rows: list[Tokens]) -> dict[str, np.ndarray]:
         if (packing := self._interface.packing) is None:
@@ -136,6 +138,15 @@ class TextRunner:
             is_inverted = role == "mask" and padding is not None and padding.inverted
             feed[spec.name] = (1 - array if is_inverted else array).astype(spec.dtype)
         return feed
+
+
+def _finite(output: str, rows: np.ndarray, indices: Sequence[int]) -> np.ndarray:
+    """One vector with a NaN would spoil a whole index, far from its cause."""
+    if np.isfinite(rows).all():
+        return rows
+    text = min(index for index, row in zip(indices, rows) if not np.isfinite(row).all())
+    advice = "if the model is in fp16 it overflowed, so make it with this text in --samples, or with --precision fp32"
+    raise Error(f"output {output!r} holds inf or NaN for the text at index {text}; {advice}")
 
 
 def _chunks(texts: Iterable[Text]) -> Iterator[list[Text]]:

@@ -55,17 +55,20 @@ class FullyConnected(FusedOp):
         """The start of the body, which computes `product`."""
         return "product = MatMul(x, weight)"
 
-    def body(self) -> str:
+    def after_product(self) -> str:
+        """The rest of the body."""
         activation = ACTIVATIONS[self.activation]
         if not self.gated:
-            return f"{self.product()}  z = Add(product, bias)  {activation}"
+            return f"z = Add(product, bias)  {activation}"
         return f"""
-            {self.product()}
             both = Add(product, bias)
             z, linear = Split<axis = -1, num_outputs = 2>(both)
             {activation.replace("out =", "active =")}
             out = Mul(active, linear)
         """
+
+    def body(self) -> str:
+        return f"{self.product()}  {self.after_product()}"
 
     def results(self, inputs: Sequence[Operand], attrs: Attributes) -> list[Operand]:
         x, weight, *_ = inputs

@@ -23,14 +23,23 @@ from .base import Backend
 from .ort import ExactGraph, OnnxRuntime
 
 _ENGINE_MARKS = (b"ftrt", b"vtrt")
+_MOST_THREADS = 1024
 
 
-def open_backend(result: Model, runtime: str | None = None, exact: bool = False, device: int | None = None) -> Backend:
+def open_backend(
+    result: Model,
+    runtime: str | None = None,
+    exact: bool = False,
+    device: int | None = None,
+    threads: int | None = None,
+) -> Backend:
     """With `exact`, a graph runs as written, with half precision really rounded, rather than fast."""
     if runtime is not None:
         require_choice("runtime", runtime, Runtime)
     if device is not None:
         device = _checked_device(device)
+    if threads is not None:
+        threads = _checked_threads(threads)
     if isinstance(result, Result) and _stands_for_engine(result, runtime, device or 0):
         result = _engine_of(result)
     if _is_engine(result):
@@ -47,7 +56,7 @@ def open_backend(result: Model, runtime: str | None = None, exact: bool = False,
         return _kernels(model, metadata, device)
     if exact or not has_onnxruntime():
         return ExactGraph(model, metadata)
-    return OnnxRuntime(model, metadata, device or 0)
+    return OnnxRuntime(model, metadata, device or 0, threads)
 
 
 def _checked_device(device: object) -> int:
@@ -56,6 +65,12 @@ def _checked_device(device: object) -> int:
     if device > 0:  # 0 is the default, with which an ONNX model also runs where there is no GPU
         require_gpu(int(device))
     return int(device)
+
+
+def _checked_threads(threads: object) -> int:
+    if isinstance(threads, bool) or not isinstance(threads, int | np.integer) or not 1 <= threads <= _MOST_THREADS:
+        raise Error(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}")
+    return int(threads)
 
 
 def _stands_for_engine(result: Result, runtime: str | None, device: int) -> bool:

@@ -22,6 +22,7 @@ class Backend:
     computes_in_place = False  # whether it can write into a GPU buffer of the exact size, despite `replays`
     lends_results = False  # whether its results are views of pinned memory, which must not reach the caller
     is_slow = False
+    jobs_at_once = 1  # how many `map` can run side by side
     model: LightModel | None = None  # what it runs, where verification can look at that
 
     def __init__(self, metadata: Metadata, profiles: list[Profile] | None = None) -> None:

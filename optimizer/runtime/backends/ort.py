@@ -1,6 +1,5 @@
 """Run a graph in ONNX Runtime, with CUDA if that works here."""
 
-import os
 import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,25 +9,27 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from trtfuse.passes.ir.serde import all_nodes
 from trtfuse.plugins.launch.gpu import gpu_arch
 
 from ...errors import one_line
 from ...formats.metadata import Metadata
+from ...onnx_model.cores import usable_cores
 from ...onnx_model.cpu_runner import Arrays, GraphRunner, RunFailed, onnxruntime_session, session_options
 from ...onnx_model.half_emulation import can_emulate, in_fp32, widened
 from ...onnx_model.light_model import LightModel
 from ...onnx_model.quantizers import uses_fp8
 from ..buffers import Buffer
+from ..cpu.bodies import use_cpu_bodies
 from .base import Backend, Job, deliver
-from .ort_cpu_attention import for_the_cpu
 
 _CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
-_JOBS_A_CORE = 4  # with fewer, cores would idle at the end for longer than they gain
 _SMALL_MODEL = 2**29  # bytes of weights. A larger one gains little from a second session, which packs them again.
 
 
 class ExactGraph(Backend):
     ran = "graph"
+    model: LightModel
 
     def __init__(self, model: LightModel, metadata: Metadata) -> None:
         super().__init__(metadata)
@@ -40,30 +41,37 @@ class ExactGraph(Backend):
 
 
 class OnnxRuntime(Backend):
-    """On the CPU, half precision is computed in fp32."""
+    """With no `device`, or where CUDA does not work, it runs on the CPU. There, half precision is computed in fp32."""
 
     ran = "graph"
 
-    def __init__(self, model: LightModel, metadata: Metadata, device: int = 0) -> None:
+    def __init__(
+        self, model: LightModel, metadata: Metadata, device: int | None = 0, threads: int | None = None
+    ) -> None:
         import onnxruntime
 
         super().__init__(metadata)
         self._types = {tensor.name: np.dtype(tensor.dtype) for tensor in metadata.interface.outputs}
-        self._widens, self._session = False, None
+        self._widens, self._threads = False, threads
         self._keeps_quantizers = bool(metadata.quantize) or uses_fp8(model)
         self._one_core_session, self._lock, self._this_thread = None, threading.Lock(), threading.local()
-        if gpu_arch(device) and _CUDA in onnxruntime.get_available_providers():
+        if device is not None and gpu_arch(device) and _CUDA in onnxruntime.get_available_providers():
             onnxruntime.preload_dlls()
             on_gpu = _CUDA, {"device_id": device, "use_tf32": 0}  # TF32 has the 10 bits of fp16
             self._open(model.weights_as_inputs(), model.detached().weights, [on_gpu, _CPU])
-        if self._session is not None and _CUDA in self._session.get_providers():
-            self.device, self.on = device, f"ONNX Runtime on sm_{gpu_arch(device)}"
-            return
+            if _CUDA in self._session.get_providers():
+                self.device, self.on = device, f"ONNX Runtime on sm_{gpu_arch(device)}"
+                return
         self.on, light = "ONNX Runtime on the CPU", model.weights_as_inputs()
         self._widens = can_emulate(light)
         weights = {name: widened(value) if self._widens else value for name, value in model.detached().weights.items()}
         light = in_fp32(light, rounds=False) if self._widens else light
-        self._open(for_the_cpu(light) if self._widens or metadata.precision == "fp32" else light, weights, [_CPU])
+        is_fp32 = self._widens or metadata.precision == "fp32"
+        if is_fp32 and (products := use_cpu_bodies(light, weights)):
+            self.on += f", INT8 as {products}"
+        self._open(light, weights, [_CPU])
+        if sum(value.nbytes for value in weights.values()) <= _SMALL_MODEL:
+            self.jobs_at_once = threads or usable_cores()
 
     def _open(self, light: onnx.ModelProto, weights: Arrays, providers: list[Any]) -> None:
         """Pass the weights as in-memory initializers, which ONNX Runtime can prepack without serializing."""
@@ -71,9 +79,13 @@ class OnnxRuntime(Backend):
 
         inputs, self._weights = list(light.graph.input), {}
         del light.graph.input[:]
+        used = {name for node in all_nodes(light.graph.node) for name in node.input}
+        used.update(info.name for info in light.graph.output)
         for info in inputs:
             if (value := weights.get(info.name)) is None:
                 light.graph.input.append(info)
+                continue
+            if info.name not in used:  # it would drop the initializer, and then fail to find it
                 continue
             code = info.type.tensor_type.elem_type
             tensor = light.graph.initializer.add(name=info.name, data_type=code, dims=value.shape)
@@ -82,16 +94,16 @@ class OnnxRuntime(Backend):
             # It ignores strides, and does not know NumPy's name for bf16.
             plain = np.ascontiguousarray(value).view(f"u{value.itemsize}")
             self._weights[info.name] = OrtValue.ortvalue_from_numpy_with_onnx_type(plain, code)
-        self._light, self._is_small = light, sum(value.nbytes for value in weights.values()) <= _SMALL_MODEL
-        self._session = self._new_session(providers)
+        self._light = light
+        self._session = self._new_session(providers, self._threads)
 
-    def _new_session(self, providers: list[Any], threads: int = 0) -> Any:
-        """With 0 threads, it takes all cores."""
+    def _new_session(self, providers: list[Any], threads: int | None) -> Any:
         from onnxruntime import GraphOptimizationLevel
 
-        options = session_options()
-        options.intra_op_num_threads = threads
+        options = session_options(threads)
         options.add_session_config_entry("session.force_spinning_stop", "1")  # leave the cores free between runs
+        # Its SkipLayerNormalization takes six times as long on a CPU as the Add and the norm that it would replace.
+        options.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
         if self._keeps_quantizers:  # its rewrites of Q/DQ change results: 1.32 drops a Relu before an FP8 quantizer
             options.graph_optimization_level = GraphOptimizationLevel.ORT_ENABLE_BASIC
             options.add_session_config_entry("session.disable_quant_qdq", "1")
@@ -99,14 +111,13 @@ class OnnxRuntime(Backend):
         return onnxruntime_session(self._light, options, providers)
 
     def map(self, work: Callable[[Job], Arrays], jobs: Sequence[Job]) -> Generator[Arrays, None, None]:
-        """On the CPU, many jobs get a core each. Attention and the small ops do not spread well over several."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        if self.device is not None or not self._is_small or cores == 1 or len(jobs) < _JOBS_A_CORE * cores:
+        """On the CPU, jobs get a core each. Attention and the small ops do not spread well over several."""
+        if self.jobs_at_once == 1 or len(jobs) < self.jobs_at_once:
             yield from map(work, jobs)
             return
         with self._lock:
             self._one_core_session = self._one_core_session or self._new_session([_CPU], threads=1)
-        with ThreadPoolExecutor(cores, initializer=self._keep_to_one_core) as pool:
+        with ThreadPoolExecutor(self.jobs_at_once, initializer=self._keep_to_one_core) as pool:
             yield from pool.map(work, jobs)
 
     def _keep_to_one_core(self) -> None:
