@@ -11,7 +11,7 @@ from ..onnx_model.cpu_runner import GraphRunner, RunFailed
 from ..onnx_model.light_model import LightModel
 from ..onnx_model.quantizers import Quantizers
 from ..options import Settings
-from ..verification.compare import Subject, verify_result
+from ..verification.compare import Subject, also_as_loaded, verify_result
 from ..verification.eight_bits import verify_quantized_source
 from ..verification.quantizer_cuts import CutRunner, quantizer_inputs
 from ..verification.reference import Reference
@@ -26,7 +26,9 @@ def graph_subject(compiled: Compiled, result: LightModel, settings: Settings) ->
         raise CheckFailed(f"verification failed: the result does not load: {error}") from None
     require_inputs_read(source.model.proto.graph, result.proto.graph, graph.packing)
     profiles = ProfileSpec(settings).ranges_to_verify(metadata.interface)
-    return Subject(run=runner.run, ran="graph", on=runner.name, metadata=metadata, profiles=profiles)
+    subject = Subject(run=runner.run, ran="graph", on=runner.name, metadata=metadata, profiles=profiles)
+    # On a CPU, `load` multiplies the codes themselves, where the stored graph turns them back into floats.
+    return also_as_loaded(subject, result, device=None) if metadata.quantize == "int8" else subject
 
 
 def verify_graph(reference: Reference, compiled: Compiled, result: LightModel, settings: Settings) -> Verification:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +18,9 @@ from ..formats.interface import Interface
 from ..formats.metadata import Metadata
 from ..formats.profiles import Profile, axis_ranges, trial_sizes
 from ..formats.report import Verification
-from ..onnx_model.cpu_runner import Arrays, RunFailed
+from ..onnx_model.cpu_runner import Arrays, RunFailed, has_onnxruntime
+from ..onnx_model.light_model import LightModel
+from ..runtime.backends.ort import OnnxRuntime
 from .divergence import first_divergence
 from .engine_trials import EngineTrials
 from .outputs import Expected
@@ -43,6 +45,7 @@ class Subject:
     extra_sizes: tuple[tuple[int, int], ...] = ()
     graph: Graph | None = None  # if it is the compiler's own graph, whose tensors can be traced to the source's
     repeat: Callable[[Arrays], Arrays] | None = None  # runs a recurring shape, which replays a CUDA graph
+    run_as_loaded: Callable[[Arrays], Arrays] | None = None  # if `run` is a stored graph, and `load` runs it otherwise
 
 
 class Mismatch(CheckFailed):
@@ -64,6 +67,18 @@ def engine_subject(trials: EngineTrials, metadata: Metadata, profiles: Sequence[
         extra_sizes=trial_sizes(profiles, metadata.interface),
         repeat=trials.repeat,
     )
+
+
+def also_as_loaded(subject: Subject, result: LightModel, device: int | None) -> Subject:
+    """For a subject that runs `result` as it is stored. `device` is a GPU to use if that works, or None for the CPU."""
+    if not has_onnxruntime():
+        return subject
+    try:
+        backend = OnnxRuntime(result, subject.metadata, device)
+    except RunFailed as error:
+        raise CheckFailed(f"verification failed: `load` cannot open the result: {error}") from None
+    where = backend.on.removeprefix(subject.on) if backend.on.startswith(subject.on) else f" in {backend.on}"
+    return replace(subject, run_as_loaded=backend.compute, on=f"{subject.on}, and as `load` runs it{where}")
 
 
 def limit_for(source: Source, precision: str, tolerance: float | None) -> float:
@@ -99,6 +114,7 @@ class Run(NamedTuple):
     expected: Expected
     actual: Arrays
     has_spare_rows: bool
+    is_as_loaded: bool
 
 
 def runs(
@@ -116,13 +132,16 @@ def runs(
             variants[f"{trial.label}, rounded up to a bucket"] = subject.run, bucket
         if subject.repeat and is_first():
             variants[f"{trial.label}, after other calls of that shape"] = subject.repeat, given
+        if subject.run_as_loaded:
+            variants[f"{trial.label}, as `load` runs it"] = subject.run_as_loaded, given
         for where, (run, inputs) in variants.items():
             try:
                 actual = run(inputs)
             except RunFailed as error:
                 raise CheckFailed(f"verification failed: the result does not run at {where}: {error}") from None
             logger.info("comparing the %s with the source at %s", subject.ran, where)
-            yield Run(trial, where, _length_of(reference.source, trial), expected, actual, inputs is not given)
+            length = _length_of(reference.source, trial)
+            yield Run(trial, where, length, expected, actual, inputs is not given, run is subject.run_as_loaded)
 
 
 def nothing_to_compare() -> Unsupported:

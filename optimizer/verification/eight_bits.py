@@ -72,7 +72,8 @@ def verify_quantized_source(
             runner = GraphRunner(ours.without_rounding())
         except RunFailed as error:
             raise CheckFailed(f"verification failed: the result does not load without its rounding: {error}") from None
-        first_step = verify_result(unrounded, replace(subject, run=runner.run, graph=None), tolerance)
+        without_rounding = replace(subject, run=runner.run, run_as_loaded=None, graph=None)
+        first_step = verify_result(unrounded, without_rounding, tolerance)
 
     measured = _Measured(reference, subject, unrounded)
     limits = {kind: _SLACK * measured.own[kind] + _float_limit(reference, subject) for kind in measured.losses}
@@ -123,29 +124,37 @@ class _Measured:
     def __init__(self, reference: Reference, subject: Subject, unrounded: Reference | None = None) -> None:
         """With `unrounded`, it also measures what the source's own rounding loses."""
         meters = {kind: LossMeter() for kind in (SAMPLES, SENTENCES, RESHAPED, GENERATED)}
+        loaded_meters = {kind: LossMeter() for kind in meters}
         own_meters = {kind: LossMeter() for kind in meters}
         self.subject, self.trials, self.length = subject, list[str](), 0
         text = reference.source.sentences or reference.source.samples
         for run in runs(reference, subject, is_first=lambda: not self.trials, text=text):
-            meters[run.trial.kind].add(run.expected, run.actual, run.has_spare_rows)
-            if unrounded:
+            meter = loaded_meters[run.trial.kind] if run.is_as_loaded else meters[run.trial.kind]
+            meter.add(run.expected, run.actual, run.has_spare_rows)
+            if unrounded and not run.is_as_loaded:
                 own_meters[run.trial.kind].add(run.expected.in_sources_form(), unrounded.outputs(run.trial.feed))
             self.trials.append(run.where)
             self.length = max(self.length, run.length)
         self.losses = {kind: loss for kind, meter in meters.items() if (loss := meter.loss())}
+        self.losses_as_loaded = {kind: loss for kind, meter in loaded_meters.items() if (loss := meter.loss())}
         self.own = {kind: loss.mean for kind, meter in own_meters.items() if (loss := meter.loss())}
         if not self.losses:
             raise nothing_to_compare()
         self.stated = next(iter(self.losses))
 
     def verdict(self, limits: dict[str, float], advice: str) -> Verification:
-        for kind, loss in self.losses.items():
-            logger.info("on %s: %s", kind, loss)
-            if not loss.is_within(limits[kind]):
-                raise CheckFailed(f"verification failed: {_fault(loss, limits[kind])} on {kind}; {advice}")
-        loss, limit, subject = self.losses[self.stated], limits[self.stated], self.subject
-        means = {kind: own.mean for kind, own in self.losses.items()}
-        worst = max(own.worst for own in self.losses.values())
+        for way, found in (("", self.losses), (", as `load` runs it", self.losses_as_loaded)):
+            for kind, loss in found.items():
+                logger.info("on %s%s: %s", kind, way, loss)
+                if not loss.is_within(limits[kind]):
+                    raise CheckFailed(f"verification failed: {_fault(loss, limits[kind])} on {kind}{way}; {advice}")
+        higher = {
+            kind: max(loss, self.losses_as_loaded.get(kind, loss), key=lambda loss: loss.mean)
+            for kind, loss in self.losses.items()
+        }
+        loss, limit, subject = higher[self.stated], limits[self.stated], self.subject
+        means = {kind: own.mean for kind, own in higher.items()}
+        worst = max(own.worst for own in (*self.losses.values(), *self.losses_as_loaded.values()))
         return Verification(
             ran=subject.ran,
             on=subject.on,

@@ -12,9 +12,11 @@ from ..formats.interface import Interface
 from ..formats.profiles import ProfileSpec
 from ..formats.report import Verification
 from ..onnx_model.light_model import LightModel
+from ..onnx_model.quantizers import is_quantized
 from ..options import Settings
 from ..runtime.backends.base import Backend
-from .compare import Subject, engine_subject
+from ..runtime.backends.ort import ExactGraph
+from .compare import Subject, also_as_loaded, engine_subject
 from .eight_bits import verify_any
 from .engine_trials import EngineTrials
 from .reference import Reference
@@ -49,6 +51,9 @@ def verify_stored(model: LightModel, backend: Backend, settings: Settings) -> Ve
             profiles=ProfileSpec(settings).ranges_to_verify(shortest),
             is_slow=backend.is_slow,
         )
+    # A graph that keeps its source's quantizers is held to the usual tolerance, which any other order of sums can miss.
+    if isinstance(backend, ExactGraph) and (metadata.quantize or not is_quantized(backend.model)):
+        subject = also_as_loaded(subject, backend.model, device=0)
     return verify_any(Reference(source), subject, backend.model, settings.tolerance)
 
 

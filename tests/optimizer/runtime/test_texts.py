@@ -2,6 +2,7 @@ import shutil
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import trtfuse
 from tests.support.compare import assert_close
@@ -116,3 +117,16 @@ def test_a_tokenizer_that_does_not_suit_is_left_out_with_a_note(tmp_path):
     assert "the tokenizer has 41 tokens and the model only 40" in result.report.notes[0]
     with pytest.raises(trtfuse.Unsupported, match="no tokenizer"):
         trtfuse.load(result).embed(["w9"])
+
+
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+def test_a_vector_that_is_not_finite_is_an_error_that_names_its_text(tmp_path, value):
+    model = trtfuse.optimize(repository(tmp_path), varlen="packed", pooling="mean").model
+    table = next(tensor for tensor in model.graph.initializer if tensor.dims[:1] == [len(WORDS)])
+    rows = numpy_helper.to_array(table).copy()
+    rows[WORDS.index("w11")] = value
+    table.CopyFrom(numpy_helper.from_array(rows, table.name))
+    session = trtfuse.load(model)
+    assert_close(session.embed(TEXTS[:3]), WANT[:3])
+    with pytest.raises(trtfuse.Error, match="inf or NaN for the text at index 3"):
+        session.embed([*TEXTS[:3], "w11", "w9"])
