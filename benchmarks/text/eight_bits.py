@@ -5,18 +5,17 @@ precision really rounded. The peer is ONNX Runtime's static quantizer, calibrate
 """
 
 import logging
-import re
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from pydoc_data.topics import topics
 from types import SimpleNamespace
 
 import numpy as np
 from onnxruntime import quantization
 
 import trtfuse
+from benchmarks.text.corpus import paragraphs
 from trtfuse.compiler.pipeline import fuse
 from trtfuse.compiler.samples import sentence_batches
 from trtfuse.options import Settings
@@ -33,12 +32,6 @@ MODELS = {  # with their pooling
     "cross-encoder/ms-marco-MiniLM-L6-v2": None,
 }
 TEXTS, QUERIES, CANDIDATES = 100, 10, 20
-
-
-def paragraphs() -> list[str]:
-    found = {" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n")}
-    prose = sorted(text for text in found if re.match(r"[A-Z][a-z]", text) and text.endswith(".") and len(text) < 400)
-    return [prose[index] for index in np.random.default_rng(0).choice(len(prose), TEXTS, replace=False)]
 
 
 def pairs(texts: list[str]) -> list[tuple[str, str]]:
@@ -90,7 +83,8 @@ def agreement(want: np.ndarray, got: np.ndarray) -> str:
 def main(*models: str) -> None:
     logging.disable(logging.WARNING)  # the peer's advice
     for model in models or MODELS:
-        items, want = paragraphs() if MODELS[model] else pairs(paragraphs()), None
+        texts = paragraphs(TEXTS, longest=400)
+        items, want = texts if MODELS[model] else pairs(texts), None
         with tempfile.TemporaryDirectory() as folder:
             for label, contender, text in contenders(model, Path(folder)):
                 got = outputs(contender, text, items)
