@@ -10,7 +10,6 @@ from trtfuse.passes.ir.signature import Signature
 from ..compiler.pipeline import fuse
 from ..compiler.stages import Fused
 from ..errors import Error
-from ..formats.distributions import FULL
 from ..formats.metadata import read_metadata
 from ..formats.profiles import DEFAULT_BATCH, Range, axis_ranges
 from ..onnx_model.light_model import LightModel
@@ -26,11 +25,11 @@ _RUNS_A_BATCH = 15
 
 
 def first_that_works(candidates: Candidates, target: str | None) -> Built:
-    """Try the candidates in order, or only those of `target`. The report notes each that failed."""
-    no_plugins, notes = candidates.toolchain.why_no_plugins(), []
-    if target is None and no_plugins and candidates.toolchain.distribution == FULL:
-        notes.append(f"the target is native, since {no_plugins}")
-    makers = candidates.fused(plugin=target != "native" and not no_plugins, native=target != "plugin")
+    """Try the candidates of `target` in order. The report notes each that failed.
+
+    The default is the native target: embedded plugins lose GPU memory at each change of shape (NVIDIA/TensorRT#4849).
+    """
+    makers = candidates.fused(plugin=target == "plugin", native=target != "plugin")
     failures: dict[str, Error] = {}
     for name, make in makers.items():
         try:
@@ -40,18 +39,21 @@ def first_that_works(candidates: Candidates, target: str | None) -> Built:
             failures[name] = error
             continue
         if built:
-            notes += [f"fell back from the {failed}, since {error}" for failed, error in failures.items()]
+            notes = [f"fell back from the {failed}, since {error}" for failed, error in failures.items()]
             built.result.report.notes[:0] = notes
             return built
     raise _all_failed(failures)
 
 
-def fastest(candidates: Candidates, with_plugins: bool) -> Built:
-    """Build, verify and time every candidate, and return the fastest. The report's `race` has all the times."""
+def fastest(candidates: Candidates) -> Built:
+    """Build, verify and time the candidates, and return the fastest. The report's `race` has all the times.
+
+    Plugins take part only with `jit`, since embedded ones leak.
+    """
     settings = candidates.settings
     source = analyse(candidates.source, settings).source
     signature = source.signature
-    engines, notes = build_all(candidates, signature, with_plugins)
+    engines, notes = build_all(candidates, signature, with_plugins=settings.jit)
     profiles = _axis_ranges(engines[-1])
     if settings.samples is None:
         traffic = Traffic.at_usual_shapes(signature, profiles)
@@ -100,7 +102,7 @@ def build_all(candidates: Candidates, signature: Signature, with_plugins: bool =
             raise _all_failed(failures)
         candidates, engines = candidates.unquantized(), [_in_8_bits(built) for built in engines]
         try:
-            engines.insert(0, first_that_works(candidates, None if with_plugins else "native"))
+            engines.insert(0, first_that_works(candidates, "native"))
         except FAILURES as error:
             failures[f"engine in {settings.precision}"] = error
         settings = candidates.settings

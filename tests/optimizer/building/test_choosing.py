@@ -30,7 +30,7 @@ def written(machine, tmp_path):
     return machine.plans[(tmp_path / "e").read_bytes()]
 
 
-@pytest.mark.parametrize(("full", "name"), [(NEW, PLUGIN), (None, NATIVE)])
+@pytest.mark.parametrize(("full", "name"), [(NEW, PACKED_ATTENTION), (None, NATIVE)])
 def test_the_engine_runs_beside_the_source_and_the_summary_says_so(machine, build, tmp_path, full, name):
     machine.has(89, full=full)
     status, out, _ = build("--varlen", "packed")
@@ -51,20 +51,36 @@ def test_the_engine_runs_beside_the_source_and_the_summary_says_so(machine, buil
         ("faults", "CUDA_ERROR_ILLEGAL_ADDRESS"),
     ],
 )
-def test_a_target_that_was_not_named_falls_back(machine, build, tmp_path, fault, words):
+def test_an_engine_that_fails_is_not_written(machine, build, tmp_path, fault, words):
     machine.has(90, full=NEW).faults[PLUGIN] = fault
     assert build("--target", "plugin").is_refusal(words, status=3 if fault == "does not build" else 1)
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
-    status, out, _ = build()
-    assert (status, written(machine, tmp_path).name, build.report["target"]) == (0, NATIVE, "native")
-    assert "fell back from the plugin engine" in out
-    assert words in build.report["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("options", "forms"),
+    [
+        ({}, set()),
+        ({"target": "fastest"}, set()),
+        ({"target": "fastest", "quantize": "int8"}, set()),
+        ({"target": "fastest", "jit": True}, {"jit"}),
+        ({"jit": True}, {"jit"}),
+        ({"target": "plugin"}, {"aot"}),
+    ],
+)
+def test_plugins_are_embedded_only_on_request(machine, source, tmp_path, monkeypatch, options, forms):
+    machine.has(90, full=NEW).seconds = {PLUGIN: 0.1}
+    monkeypatch.setattr("trtfuse.runtime.backends.trt.register_plugins", lambda op_types: None)
+    report = trtfuse.build(source, tmp_path / "e", batch="1:2:4", seq="1:8:16", **options).report
+    assert set(report.engine["plugins"].values()) == forms
+    assert any(plan.job.plugins for plan in machine.plans.values()) == bool(forms)
 
 
 def test_when_every_engine_is_wrong_the_earlier_one_stays(machine, build, tmp_path):
-    machine.has(90, full=NEW).faults = {PLUGIN: "does not build", NATIVE: "is wrong"}
+    machine.has(90, full=NEW).faults = {PACKED_ATTENTION: "does not build", NATIVE: "is wrong"}
     (tmp_path / "e").write_text("earlier")
-    assert build().is_refusal("in the native engine", "no tactic for the plugin engine", status=1)
+    outcome = build("--varlen", "packed")
+    assert outcome.is_refusal("in the native engine", f"no tactic for the {PACKED_ATTENTION}", status=1)
     assert (tmp_path / "e").read_text() == "earlier"
 
 
@@ -73,7 +89,7 @@ def test_an_engine_that_kills_its_process_does_not_kill_the_build(machine, build
     workers = [engine_trials.Worker, engine_trials.Worker]
     workers.append(lambda _: Worker([sys.executable, "-c", "import os; os.kill(os.getpid(), 9)"]))
     monkeypatch.setattr(engine_trials, "Worker", lambda command: workers.pop()(command))
-    assert (build().status, build.report["built"]) == (0, NATIVE)
+    assert (build("--varlen", "packed").status, build.report["built"]) == (0, NATIVE)
     assert "its process died (Killed)" in build.report["notes"][0]
 
 
@@ -108,8 +124,9 @@ def test_what_the_machine_lacks(machine, source, tmp_path, monkeypatch, arch, fu
         monkeypatch.setitem(sys.modules, hidden, None)
     report = trtfuse.build(source, tmp_path / "e", verify=False).report
     assert (report.target, machine.plan.job.distribution, machine.plan.job.gpus) == ("native", distribution, gpus)
-    assert words in report.notes[0] if words else not report.notes
-    with pytest.raises(trtfuse.Error, match="plugins need"):
+    is_full = distribution == "tensorrt"
+    assert words in report.notes[0] if words and not is_full else not report.notes
+    with pytest.raises(trtfuse.Error, match=words if is_full else "plugins need full TensorRT"):
         trtfuse.build(source, tmp_path / "e", target="plugin")
 
 
@@ -168,7 +185,7 @@ def test_a_key_mask_falls_back_to_a_full_one(machine, build):
 @pytest.mark.parametrize(
     ("varlen", "seconds", "winner"),
     [
-        ("off", {PLUGIN: 0.5}, PLUGIN),
+        ("off", {NATIVE: 0.5}, NATIVE),
         ("off", {PLAIN: 0.5}, PLAIN),
         ("packed", {PLAIN: 0.25, PACKED_ATTENTION: 0.5}, PACKED_ATTENTION),
     ],
@@ -178,7 +195,7 @@ def test_the_fastest_with_the_same_inputs_wins(machine, build, source, tmp_path,
     status, out, _ = build("--target", "fastest", "--varlen", varlen, "--batch", "1:2:4", "--seq", "1:8:16")
     assert (status, written(machine, tmp_path).name, build.report["built"]) == (0, winner, winner)
     speedups = {row["name"]: row["speedup"] for row in build.report["race"]["results"]}
-    names = [PLAIN, NATIVE, *([PACKED_ATTENTION] if varlen == "packed" else []), PLUGIN]
+    names = [PLAIN, NATIVE, *([PACKED_ATTENTION] if varlen == "packed" else [])]
     assert speedups == {name: seconds.get(PLAIN, 1) / seconds.get(name, 1) for name in names}
     assert all(name in out for name in names)
     assert ("--varlen off lets it win" in out) == (varlen == "packed")
@@ -189,14 +206,14 @@ def test_the_fastest_with_the_same_inputs_wins(machine, build, source, tmp_path,
 
 
 def test_a_fast_engine_that_is_wrong_does_not_race(machine, build, source, tmp_path):
-    machine.has(90, full=NEW).faults[PLUGIN] = "is wrong"
-    machine.seconds = {PLUGIN: 0.1, NATIVE: 0.5}
+    machine.has(90, full=NEW).faults[PLAIN] = "is wrong"
+    machine.seconds = {PLAIN: 0.1, NATIVE: 0.5}
     inputs, _ = feed(onnx.load(source), [33, 20], 33)
     rows = [{name: value[row].tolist() for name, value in inputs.items()} for row in range(2)]
     (tmp_path / "samples.jsonl").write_text("\n".join(map(json.dumps, rows)))
     status, out, _ = build("--target", "fastest", "--samples", "samples.jsonl")
     assert (status, build.report["built"]) == (0, NATIVE)
-    assert "Left out: plugin engine, since verification failed" in out
+    assert "Left out: plain engine, since verification failed" in out
     assert written(machine, tmp_path).runs[-1] == (0, (2, 40 + 8), (2, 40 + 8))
 
 

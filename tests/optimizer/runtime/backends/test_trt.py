@@ -93,7 +93,7 @@ def test_a_graph_is_captured_again_when_the_memory_moves(opened, machine):
 
 
 def test_an_engine_that_cannot_be_captured_still_runs(opened, machine):
-    machine.faults["plugin engine"] = "cannot be captured"
+    machine.faults["native engine"] = "cannot be captured"
     session, _ = opened()
     for _ in range(7):
         assert_right(session, [5, 2])
@@ -134,7 +134,7 @@ def test_copies_go_through_pinned_memory_that_the_caller_never_sees(opened, mach
 
 
 def test_a_fault_on_the_gpu_is_an_error(opened, machine):
-    machine.faults["plugin engine"] = "faults"
+    machine.faults["native engine"] = "faults"
     with pytest.raises(trtfuse.Error, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
         opened()[0].run(INPUTS)
 
