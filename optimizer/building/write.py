@@ -53,7 +53,7 @@ def write_engine(source: LightModel, output: PathLike, settings: Settings, *, ra
         candidates = Candidates(
             source=source, settings=settings, toolchain=toolchain, folder=Path(folder), timings=timings
         )
-        built = fastest(candidates, races_plugins) if target == "fastest" else first_that_works(candidates, target)
+        built = fastest(candidates) if target == "fastest" else first_that_works(candidates, target)
         with replacing(metadata_path(output)) as sidecar, replacing(output) as engine:
             shutil.move(built.path, engine)
             shutil.move(metadata_path(built.path), sidecar)
