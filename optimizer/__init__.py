@@ -4,6 +4,7 @@ The names in `__all__` are the public interface. Every module below this package
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from .errors import BuildFailed, CheckFailed, Error, Unsupported
@@ -35,6 +36,9 @@ __all__ = [
     "register_plugins",
     "verify",
 ]
+
+# By default, ONNX Runtime reports each model to its makers. It reads this variable once, when it starts.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that `trtfuse --help` and the child processes start at once.
 _HOMES = {

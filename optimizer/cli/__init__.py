@@ -1,7 +1,6 @@
 """The `trtfuse` command."""
 
 import io
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -13,7 +12,6 @@ from .console import say, stop_logging
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command. It always ends by raising SystemExit."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # by default, ONNX Runtime reports each model to its makers
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
