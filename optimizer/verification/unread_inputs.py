@@ -13,14 +13,14 @@ _READ_NO_VALUES = ("Shape", "Size", "EyeLike")
 def require_inputs_read(source: onnx.GraphProto, result: onnx.GraphProto, packing: Packing | None) -> None:
     # `cu_seqlens` replaces the mask, and only the length of `max_seqlen` counts.
     exempt = (packing.dropped, MAX_SEQLEN) if packing else ()
-    in_source, in_result = _values_read(source), _values_read(result)
+    in_source, in_result = values_read(source), values_read(result)
     stored = {tensor.name for tensor in source.initializer}
     for name in (info.name for info in source.input):
         if name in in_source and name not in in_result and name not in exempt and name not in stored:
             raise CheckFailed(f"verification failed: the source reads input {name!r}, and the result does not")
 
 
-def _values_read(graph: onnx.GraphProto) -> set[str]:
+def values_read(graph: onnx.GraphProto) -> set[str]:
     """The tensors whose values, and not only whose shapes, reach an output."""
     writers = {name: node for node in graph.node for name in node.output}
     read = {info.name for info in graph.output}
