@@ -23,6 +23,10 @@ class BuildFailed(Error):
     exit_status = 3
 
 
+class DeviceFault(Error):
+    """The GPU has failed in a way that leaves CUDA unusable until the process is started again."""
+
+
 def one_line(error: object, limit: int = 400) -> str:
     """Another library's message, shortened to one line so that it can be quoted in ours."""
     text = " ".join(str(error).split()) or type(error).__name__

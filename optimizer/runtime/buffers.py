@@ -31,7 +31,7 @@ class Buffer:
             if kind not in (dlpack.CUDA, dlpack.MANAGED):
                 raise TypeError(f"device type {int(kind)} is neither the CPU nor a CUDA GPU")
             with use_device(index):  # PyTorch shares only the current GPU's tensors
-                return cls(dlpack.layout_of(array, dlpack.DEFAULT_STREAM), index)  # our streams wait for that one
+                return cls(dlpack.layout_of(array, dlpack.DEFAULT_STREAM), index)  # the backends wait for that one
         except (TypeError, BufferError, RuntimeError, ValueError) as error:
             raise Error(f"{what} cannot be shared through DLPack: {one_line(error, 200)}") from None
 

@@ -8,22 +8,25 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from trtfuse.passes.ir.packing import CU_SEQLENS
 from trtfuse.plugins.launch.worker import Worker, serve
 
-from ..errors import Error, Unsupported
+from ..errors import CheckFailed, Error, Unsupported
 from ..files import PathLike
+from ..formats.report import Verification
 from ..onnx_model.cpu_runner import Arrays, RunFailed
 from ..runtime.backends.base import Backend
-from ..runtime.backends.trt import Engine
+from ..runtime.backends.trt import Engine, Specialization
 from ..runtime.backends.trt_contexts import CALLS_TO_REPLAY
 from ..runtime.bucketing import Planner
 from ..runtime.request import read_request
 from ..runtime.session import Session
 
 CHILD = [sys.executable, "-P", "-m", "trtfuse.verification.engine_trials"]
+_KERNELS: dict[str, Specialization] = {"fallback": "NONE", "specialized": "EAGER"}
 
 
 class EngineTrials:
@@ -33,6 +36,13 @@ class EngineTrials:
 
     def runs_on(self) -> str:
         return self._engine.on
+
+    def has_two_kernel_sets(self) -> bool:
+        return isinstance(self._engine, Engine) and self._engine.is_rtx
+
+    def specialize(self, specialization: Specialization) -> None:
+        assert isinstance(self._engine, Engine)
+        self._engine.specialize(specialization)
 
     def takes(self, feed: Arrays) -> bool:
         return self._engine.takes(feed) or self._session_takes(feed)
@@ -55,6 +65,29 @@ class EngineTrials:
         except Error:
             return False
         return True
+
+
+def with_each_kernel_set(trials: EngineTrials, verify: Callable[[], Verification]) -> Verification:
+    """Verify all the kernels that a session may run, and return the worse result.
+
+    TensorRT-RTX answers a new shape with fallback kernels, and goes over to specialized ones once it has compiled them.
+    """
+    if not trials.has_two_kernel_sets():
+        return verify()
+    found = []
+    for kernels, specialization in _KERNELS.items():
+        trials.specialize(specialization)
+        try:
+            found.append(verify())
+        except CheckFailed as error:
+            reason = str(error).removeprefix("verification failed: ")
+            raise CheckFailed(f"verification failed: with TensorRT-RTX's {kernels} kernels, {reason}") from None
+    worse = max(found, key=lambda one: one.error)
+    if worse.eight_bits:
+        worst_sequence = max(one.eight_bits.worst_sequence for one in found if one.eight_bits)
+        worse = replace(worse, eight_bits=replace(worse.eight_bits, worst_sequence=worst_sequence))
+    on = f"{worse.on}, with its {' and its '.join(_KERNELS)} kernels"
+    return replace(worse, on=on, cosine=min(one.cosine for one in found))
 
 
 class _InChild:

@@ -5,10 +5,31 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from trtfuse.errors import Error, Unsupported
+from trtfuse.errors import DeviceFault, Error, Unsupported
 
 from ..ops.base import DEFAULT_SHARED, Attributes, Launch, Operand, PluginOp
 from .gpu import require_gpu
+
+DEFAULT_STREAM = 0
+# After one of these, all further work fails too. Others, such as a lack of memory, may pass.
+_FAULTS = {
+    "CUDA_ERROR_ASSERT",
+    "CUDA_ERROR_CONTAINED",
+    "CUDA_ERROR_ECC_UNCORRECTABLE",
+    "CUDA_ERROR_EXTERNAL_DEVICE",
+    "CUDA_ERROR_HARDWARE_STACK_ERROR",
+    "CUDA_ERROR_ILLEGAL_ADDRESS",
+    "CUDA_ERROR_ILLEGAL_INSTRUCTION",
+    "CUDA_ERROR_INVALID_ADDRESS_SPACE",
+    "CUDA_ERROR_INVALID_PC",
+    "CUDA_ERROR_LAUNCH_FAILED",
+    "CUDA_ERROR_LAUNCH_TIMEOUT",
+    "CUDA_ERROR_MISALIGNED_ADDRESS",
+    "CUDA_ERROR_MPS_CLIENT_TERMINATED",
+    "CUDA_ERROR_NVLINK_UNCORRECTABLE",
+    "CUDA_ERROR_TENSOR_MEMORY_LEAK",
+    "CUDA_ERROR_UNKNOWN",
+}
 
 
 @functools.cache
@@ -21,10 +42,14 @@ def bindings() -> Any:
 
 
 def cuda(function: str, *arguments: Any) -> Any:
-    """Call a function of the CUDA driver and return its result, if it has one. A failure raises `Error`."""
+    """Call a function of the CUDA driver and return its result, if it has one.
+
+    A failure raises `Error`, which is a `DeviceFault` if the GPU cannot be used after it.
+    """
     status, *results = getattr(bindings(), function)(*arguments)
     if int(status):
-        raise Error(f"CUDA's {function} failed with {status.name}")
+        kind = DeviceFault if status.name in _FAULTS else Error
+        raise kind(f"CUDA's {function} failed with {status.name}")
     return results[0] if results else None
 
 
@@ -53,8 +78,8 @@ def current_device() -> int:
 
 def copy(target: int, source: int, size: int) -> None:
     """Copy `size` bytes between any two addresses, on the host or a GPU, and wait for the copy to finish."""
-    cuda("cuMemcpyAsync", target, source, size, 0)
-    cuda("cuStreamSynchronize", 0)
+    cuda("cuMemcpyAsync", target, source, size, DEFAULT_STREAM)
+    cuda("cuStreamSynchronize", DEFAULT_STREAM)
 
 
 def launch_op(

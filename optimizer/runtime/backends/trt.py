@@ -8,16 +8,16 @@ import importlib
 import importlib.util
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from trtfuse.plugins.launch.driver import cuda, use_device
+from trtfuse.plugins.launch.driver import DEFAULT_STREAM, bindings, cuda, use_device
 from trtfuse.plugins.launch.gpu import gpu_arch, require_gpu
 from trtfuse.plugins.register import register_plugins
-from trtfuse.plugins.tensorrt_log import make_logger
+from trtfuse.plugins.tensorrt_log import collecting_errors, runtime_logger
 
 from ...errors import Error, Unsupported, one_line
 from ...files import PathLike
@@ -26,9 +26,12 @@ from ...formats.engine_metadata import EngineMetadata, read_engine_metadata
 from ...onnx_model.cpu_runner import Arrays
 from ..buffers import Buffer
 from .base import Backend
+from .rtx_cache import RuntimeCache
 from .trt_contexts import Contexts, LoadedEngine
 from .trt_memory import ALIGNMENT, DeviceBlock, Layout, PinnedPool
 
+# When TensorRT-RTX compiles kernels for a new shape: in the background while its fallback kernels run, first, or never.
+Specialization = Literal["LAZY", "EAGER", "NONE"]
 # By TensorRT-RTX's name for why an engine cannot run.
 _INVALID = {
     "VERSION_MISMATCH": "another version of TensorRT-RTX built it; build it again",
@@ -50,10 +53,11 @@ class Engine(Backend):
         built = read_engine_metadata(path)
         super().__init__(built.model, built.profiles)
         trt = _matching_tensorrt(path, built, device)
-        self.device, self._is_rtx = device, built.distribution == RTX
+        self.device, self.is_rtx = device, built.distribution == RTX
+        self._trt, self._sha256 = trt, built.sha256
         self.on = f"{DISTRIBUTIONS[built.distribution]} {trt.__version__} on sm_{gpu_arch(device)}"
         # TensorRT-RTX's own CUDA graphs hold addresses, so it keeps ours, and its results are copied on the GPU.
-        self.computes_in_place = not self._is_rtx
+        self.computes_in_place = not self.is_rtx
         if "jit" in built.plugins.values():
             register_plugins(built.plugins)
         interface = built.model.interface
@@ -63,57 +67,83 @@ class Engine(Backend):
         self._block, self._pinned, self._lock = DeviceBlock(), PinnedPool(device), threading.Lock()
         self._cleanup = contextlib.ExitStack()  # none of its callbacks may refer to `self`
         self._release = weakref.finalize(self, _release, self._cleanup, self._lock, device)
+        self._contexts_cleanup = contextlib.ExitStack()  # of what `specialize` replaces
         try:
-            with use_device(device):
+            with self._turn():
                 self._load(trt, path, built, for_timing)
         except BaseException:
             self._release()
             raise
 
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Every call to TensorRT is made in this block."""
+        with self._lock, use_device(self.device), collecting_errors(self._loaded.errors):
+            if not self._release.alive:
+                raise Error("the session is closed")
+            yield
+
     def _load(self, trt: Any, path: PathLike, built: EngineMetadata, for_timing: bool) -> None:
-        loaded, cleanup = self._loaded, self._cleanup
-        loaded.stream = int(cuda("cuStreamCreate", 0))  # it waits for the default stream, as DLPack needs
+        loaded, cleanup, driver = self._loaded, self._cleanup, bindings()
+        # While a blocking stream is captured, CUDA refuses the default stream to every other thread.
+        loaded.stream = int(cuda("cuStreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
         cleanup.callback(cuda, "cuStreamDestroy", loaded.stream)
+        self._default_stream_done = cuda("cuEventCreate", driver.CUevent_flags.CU_EVENT_DISABLE_TIMING.value)
+        cleanup.callback(cuda, "cuEventDestroy", self._default_stream_done)
         cleanup.callback(self._block.free)
         cleanup.callback(self._pinned.free)
-        logger = make_logger(trt, loaded.errors.append)
-        runtime, plan = trt.Runtime(logger), Path(path).read_bytes()
-        cleanup.callback(_unload, loaded, runtime, logger)
-        if self._is_rtx and (reasons := _why_invalid(trt, runtime, plan, built, self.device)) is not None:
+        runtime, plan = trt.Runtime(runtime_logger(trt)), Path(path).read_bytes()
+        cleanup.callback(_unload, loaded, runtime)
+        if self.is_rtx and (reasons := _why_invalid(trt, runtime, plan, built, self.device)) is not None:
             reason = "; also, ".join(reasons or loaded.errors[:3]) or "it gave no reason"
             raise Unsupported(f"TensorRT-RTX cannot run {path} here: {one_line(reason)}")
         loaded.engine = loaded.check(runtime.deserialize_cuda_engine(plan), f"load {path}")
-        loaded.config = config = loaded.check(loaded.engine.create_runtime_config(), "make a runtime configuration")
-        if self._is_rtx:
-            from .rtx_cache import RuntimeCache
-
-            config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
-            if for_timing:
-                eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
-                config.dynamic_shapes_kernel_specialization_strategy = eager
-            cache = RuntimeCache(config, built.sha256, require_gpu(self.device).name)
-            loaded.check(config.set_runtime_cache(cache.handle), "take a runtime cache")
-            cleanup.callback(cache.save)  # by then it has the kernels for each shape that ran
-            self._contexts = Contexts(loaded, len(built.profiles), captures=False)
-            cache.save()
-        else:
-            config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+        if not self.is_rtx:
             size = max(ALIGNMENT, loaded.engine.device_memory_size_v2)
             loaded.scratch = int(cuda("cuMemAlloc", size)), size
             cleanup.callback(cuda, "cuMemFree", loaded.scratch[0])
-            # NonZero makes the host wait for a size, which a CUDA graph cannot hold.
-            self._contexts = Contexts(loaded, len(built.profiles), captures=built.model.varlen != "inside")
-        cleanup.callback(self._contexts.close)
+        cleanup.callback(self._contexts_cleanup.close)
+        if self.is_rtx:
+            self._make_rtx_contexts("EAGER" if for_timing else "LAZY")
+        else:
+            self._make_full_contexts()
+
+    def _make_full_contexts(self) -> None:
+        loaded, user_managed = self._loaded, self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        loaded.config = loaded.check(loaded.engine.create_runtime_config(), "make a runtime configuration")
+        loaded.config.set_execution_context_allocation_strategy(user_managed)
+        # NonZero makes the host wait for a size, which a CUDA graph cannot hold.
+        self._contexts = Contexts(loaded, len(self.profiles), captures=self.metadata.varlen != "inside")
+        self._contexts_cleanup.callback(self._contexts.close)
+
+    def _make_rtx_contexts(self, specialization: Specialization) -> None:
+        loaded, strategies = self._loaded, self._trt.DynamicShapesKernelSpecializationStrategy
+        loaded.config = config = loaded.check(loaded.engine.create_runtime_config(), "make a runtime configuration")
+        config.cuda_graph_strategy = self._trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+        config.dynamic_shapes_kernel_specialization_strategy = getattr(strategies, specialization)
+        cache = None
+        if specialization != "NONE":  # the cache holds specialized kernels, which might then run after all
+            cache = RuntimeCache(config, self._sha256, require_gpu(self.device).name)
+            loaded.take_errors()  # a damaged or outdated cache only starts empty
+            loaded.check(config.set_runtime_cache(cache.handle), "take a runtime cache")
+            self._contexts_cleanup.callback(cache.save)  # by then it has the kernels for each shape that ran
+        self._contexts = Contexts(loaded, len(self.profiles), captures=False)
+        self._contexts_cleanup.callback(self._contexts.close)
+        if cache:
+            cache.save()
+
+    def specialize(self, specialization: Specialization) -> None:
+        """Change when TensorRT-RTX compiles kernels for a shape. Its contexts are made again."""
+        with self._turn():
+            self._contexts_cleanup.close()
+            self._make_rtx_contexts(specialization)
 
     def close(self) -> None:
         self._release()
 
     def run(self, feed: Arrays, out: Mapping[str, Buffer], profile: int = 0) -> dict[str, np.ndarray]:
         on_gpu = {name: buffer for name, buffer in out.items() if buffer.device is not None}
-        with self._lock, use_device(self.device):
-            if not self._release.alive:
-                raise Error("the session is closed")
-            self._loaded.errors.clear()
+        with self._turn():
             shapes = {name: feed[name].shape for name in self._inputs}
             context = self._contexts.choose(profile, shapes, may_replay=not on_gpu)
             layout, stream = context.layout, self._loaded.stream
@@ -127,6 +157,9 @@ class Engine(Backend):
             addresses, in_place = layout.addresses(device), self._computed_in_place(on_gpu, layout)
             try:
                 cuda("cuMemcpyAsync", device, host, layout.inputs_size, stream)
+                if out:  # the caller's work on these buffers is on the default stream, where DLPack has put it
+                    cuda("cuEventRecord", self._default_stream_done, DEFAULT_STREAM)
+                    cuda("cuStreamWaitEvent", stream, self._default_stream_done, 0)
                 context.enqueue(addresses | in_place)
                 for name, slot in layout.outputs.items():
                     if name not in out:
@@ -135,6 +168,7 @@ class Engine(Backend):
                         cuda("cuMemcpyAsync", out[name].address, addresses[name], out[name].layout.nbytes, stream)
             finally:
                 cuda("cuStreamSynchronize", stream)
+            self._loaded.check(True, "run the engine")
         return {name: slot.view(staged) for name, slot in layout.outputs.items() if name not in out}
 
     def _computed_in_place(self, on_gpu: Mapping[str, Buffer], layout: Layout) -> dict[str, int]:

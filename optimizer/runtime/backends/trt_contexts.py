@@ -30,7 +30,7 @@ class LoadedEngine:
     """What all contexts of an engine share."""
 
     name: str  # of the runtime, for messages
-    errors: list[str]  # that TensorRT has logged
+    errors: list[str]  # that TensorRT has logged during the call in progress
     dtypes: dict[str, np.dtype]  # of the inputs and outputs
     outputs: list[str]
     stream: int = 0
@@ -39,10 +39,15 @@ class LoadedEngine:
     scratch: tuple[int, int] | None = None  # address and size; None if each context has its own
 
     def check(self, result: Any, what: str) -> Any:
-        if result is None or result is False:
-            reasons = [*take_plugin_failures(), *self.errors][:3]
+        """Return the result of a call to TensorRT. A logged error is a failure, whatever that result is."""
+        reasons = self.take_errors()[:3]
+        if result is None or result is False or reasons:
             raise RunFailed(f"{self.name} could not {what}: {one_line(' | '.join(reasons) or 'it gave no reason')}")
         return result
+
+    def take_errors(self) -> list[str]:
+        errors = [self.errors.pop(0) for _ in range(len(self.errors))]  # another thread may be adding one
+        return [*take_plugin_failures(), *errors]
 
 
 class Context:
@@ -112,10 +117,11 @@ class Context:
             enqueued = self._handle.execute_async_v3(stream)
         finally:
             failed, graph = driver.cuStreamEndCapture(stream)
+        errors = self._loaded.take_errors()  # those that are not the capture's come again in the run that follows
         if int(failed):
             return None
         try:
-            return cuda("cuGraphInstantiate", graph, 0) if enqueued else None
+            return cuda("cuGraphInstantiate", graph, 0) if enqueued and not errors else None
         finally:
             cuda("cuGraphDestroy", graph)
 

@@ -15,6 +15,7 @@ from tests.support.stand_ins.driver import Bindings, Driver, GpuArray
 from trtfuse.errors import BuildFailed
 from trtfuse.formats.distributions import FULL, RTX
 from trtfuse.plugins.launch import driver, gpu
+from trtfuse.plugins.tensorrt_log import runtime_logger
 from trtfuse.verification import engine_trials
 
 
@@ -27,7 +28,7 @@ class Machine:
         self.plans = {}  # by the bytes of the engine's file
         self.faults = {}  # by a candidate's name: "does not build" or a Plan's fault, or a list to take in turn
         self.invalidity = None  # the diagnostics with which TensorRT-RTX refuses every engine
-        self.computes = True
+        self.computes, self.loggers = True, {}
         self.clock, self.seconds = 0.0, {}  # a run of each candidate takes this long
         monkeypatch.setattr("cuda.bindings.driver", Bindings(real, self.driver))
         monkeypatch.setattr(gpu, "_find_gpus", lambda: [gpu.Gpu(f"a stand-in sm_{a}", a) for a in self.archs])
@@ -66,7 +67,8 @@ class Machine:
         content = f"ftrt stand-in {len(self.plans)}".encode()
         path.write_bytes(content)
         self.plans[content] = tensorrt.Plan(path.name, model, job, fault)
-        return {"version": sys.modules[job.distribution].__version__, "activation_bytes": 2_500_000}, timings
+        version = sys.modules[job.distribution].__version__
+        return {"version": version, "activation_bytes": 2_500_000, "unused_inputs": []}, timings
 
 
 class _InProcess:
@@ -80,5 +82,5 @@ class _InProcess:
 
 
 def _forget_the_driver():
-    for cached in (driver.bindings, driver._primary_context, driver._function):
+    for cached in (driver.bindings, driver._primary_context, driver._function, runtime_logger):
         cached.cache_clear()

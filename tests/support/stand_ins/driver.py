@@ -13,12 +13,19 @@ import numpy as np
 from tests.support.stand_ins.signatures import bind_cuda, cuda_results
 
 DEFAULT_STREAM = 0
+NON_BLOCKING = 1
 
 
 class Block(NamedTuple):
     memory: np.ndarray
     size: int
     device: int | None  # None for pinned memory
+
+
+class Stream(NamedTuple):
+    device: int
+    pending: list
+    is_blocking: bool  # whether its work and the default stream's wait for each other
 
 
 class Fault(Exception):
@@ -49,8 +56,9 @@ class Bindings:
 class Driver:
     def __init__(self):
         self.blocks, self.graphs, self.calls, self.copies, self.launches = {}, {}, Counter(), [], []
-        self.streams = {}  # the GPU and the pending work of each
-        self.captured = None
+        self.streams, self.events = {}, {}
+        self.during_capture = lambda: None  # what a test has happen once a capture has begun
+        self._capturing = set()  # of streams
         self._default_work, self._shared_limits = [], {}
         self._handles, self._thread = itertools.count(100), threading.local()
 
@@ -59,6 +67,11 @@ class Driver:
         """The GPU whose context is current in this thread."""
         assert getattr(self._thread, "contexts", None), "no context is current"
         return self._thread.contexts[-1] - 1
+
+    @property
+    def captured(self):
+        """The work that this thread has captured so far, if it is capturing."""
+        return getattr(self._thread, "captured", None)
 
     def cuDeviceGet(self, ordinal):
         return ordinal
@@ -113,33 +126,58 @@ class Driver:
         self.enqueue(stream, lambda: ctypes.memmove(target, source, size))
 
     def cuStreamCreate(self, flags):
-        assert flags == 0, "only a blocking stream waits for the default one"
-        self.streams[stream := next(self._handles)] = self.device, []
+        self.streams[stream := next(self._handles)] = Stream(self.device, [], flags != NON_BLOCKING)
         return stream
 
     def cuStreamDestroy(self, stream):
-        assert self.streams.pop(stream) == (self.device, [])
+        assert self.streams.pop(stream)[:2] == (self.device, [])
+
+    def cuEventCreate(self, flags):
+        self.events[event := next(self._handles)] = []
+        return event
+
+    def cuEventDestroy(self, event):
+        del self.events[event]
+
+    def cuEventRecord(self, event, stream):
+        assert stream == DEFAULT_STREAM and event in self.events
+        self.events[event] = list(self._pending(stream))
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        self.enqueue(stream, functools.partial(self._finish_default_work, self.events[event]))
+
+    def _finish_default_work(self, steps):
+        while self._default_work and self._default_work[0] in steps:
+            self._default_work.pop(0)()
 
     def enqueue(self, stream, work):
         (self._pending(stream) if self.captured is None else self.captured).append(work)
 
     def cuStreamSynchronize(self, stream):
-        for pending in (self._default_work, self._pending(stream)):
-            work, pending[:] = list(pending), []
-            for step in work:
-                step()
+        pending = self._pending(stream)
+        if stream != DEFAULT_STREAM and self.streams[stream].is_blocking:
+            self._finish_default_work(list(self._default_work))
+        work, pending[:] = list(pending), []
+        for step in work:
+            step()
 
     def _pending(self, stream):
-        device, pending = (self.device, self._default_work) if stream == DEFAULT_STREAM else self.streams[stream]
-        assert device == self.device, "the stream is another GPU's"
-        return pending
+        if stream != DEFAULT_STREAM:
+            assert self.streams[stream].device == self.device, "the stream is another GPU's"
+            return self.streams[stream].pending
+        if any(other.is_blocking and other.device == self.device for other in map(self.streams.get, self._capturing)):
+            raise Fault("CUDA_ERROR_STREAM_CAPTURE_IMPLICIT")
+        return self._default_work
 
     def cuStreamBeginCapture(self, stream, mode):
         assert stream != DEFAULT_STREAM
-        self.captured = []
+        self._thread.captured = []
+        self._capturing.add(stream)
+        self.during_capture()
 
     def cuStreamEndCapture(self, stream):
-        work, self.captured = self.captured, None
+        work, self._thread.captured = self.captured, None
+        self._capturing.remove(stream)
         if None in work:  # the host waited for the GPU
             raise Fault("CUDA_ERROR_STREAM_CAPTURE_INVALIDATED")
         self.graphs[graph := next(self._handles)] = work

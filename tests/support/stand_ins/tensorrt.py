@@ -2,6 +2,7 @@
 
 import functools
 import importlib.machinery
+import threading
 import types
 from dataclasses import dataclass, field
 
@@ -23,7 +24,9 @@ class Plan:
     name: str
     model: LightModel
     job: Job
-    fault: str | None  # "is wrong", "is wrong when replayed", "faults" or "cannot be captured"
+    # "is wrong", or that "when replayed", "in fallback kernels" or "in specialized kernels"; "faults"; "lacks memory";
+    # "cannot be captured"; "logs an error at load", "... in a run" or "... from a thread of its own"
+    fault: str | None
     runs: list = field(default_factory=list)  # the profile and the input shapes of each
     contexts: int = 0
     compilations: int = 0  # by TensorRT-RTX, for lack of a cache
@@ -54,7 +57,8 @@ def module(name, real, version, machine):
 
 class Runtime:
     def __init__(self, trt, logger, machine):
-        self.trt, self.logger, self.machine = trt, logger, machine
+        self.trt, self.machine = trt, machine
+        self.logger = machine.loggers.setdefault(trt, logger)  # TensorRT warns that it ignores any but the first
 
     def error(self, message):
         self.logger.log(self.trt.ILogger.ERROR, message)
@@ -69,6 +73,8 @@ class Runtime:
         return self.trt.EngineValidity.VALID, 0
 
     def deserialize_cuda_engine(self, plan):
+        if self.machine.plans[plan].fault == "logs an error at load":
+            self.error("a layer was dropped")
         return Strict(self.trt.ICudaEngine, Engine(self, self.machine.plans[plan]))
 
 
@@ -81,7 +87,7 @@ class Engine:
         plan.devices.add(self.device)
 
     def create_runtime_config(self):
-        return Strict(self.runtime.trt.IRuntimeConfig, Config(self.runtime.trt))
+        return Strict(self.runtime.trt.IRuntimeConfig, Config(self.runtime))
 
     def create_execution_context(self, config):
         assert self.runtime.machine.driver.device == self.device
@@ -94,14 +100,15 @@ class Engine:
 
 
 class Config:
-    def __init__(self, trt):
-        self.trt, self.cache, self.is_user_managed = trt, None, False
+    def __init__(self, runtime):
+        self.runtime, self.trt, self.cache, self.is_user_managed = runtime, runtime.trt, None, False
+        self.dynamic_shapes_kernel_specialization_strategy = None  # which is LAZY
 
     def set_execution_context_allocation_strategy(self, strategy):
         self.is_user_managed = strategy == self.trt.ExecutionContextAllocationStrategy.USER_MANAGED
 
     def create_runtime_cache(self):
-        return Strict(self.trt.IRuntimeCache, Cache())
+        return Strict(self.trt.IRuntimeCache, Cache(self.runtime))
 
     def set_runtime_cache(self, cache):
         self.cache = cache
@@ -109,8 +116,8 @@ class Config:
 
 
 class Cache:
-    def __init__(self):
-        self.kernels = set()
+    def __init__(self, runtime):
+        self.runtime, self.kernels = runtime, set()
 
     def serialize(self):
         return b"\n".join([b"cache", *sorted(self.kernels)])
@@ -118,7 +125,7 @@ class Cache:
     def deserialize(self, blob):
         mark, *kernels = bytes(blob).split(b"\n")
         self.kernels = set(kernels) if mark == b"cache" else set()
-        return mark == b"cache"
+        return mark == b"cache" or self.runtime.error("the cache is damaged")
 
 
 class Context:
@@ -126,6 +133,7 @@ class Context:
         self.engine, self.config, self.plan, self.machine = engine, config, engine.plan, engine.runtime.machine
         self.profile, self.shapes, self.addresses, self.scratch = 0, {}, {}, None
         self.changes, self.is_warm = 0, False
+        self.cached = set(config.cache.kernels) if config.cache else set()
 
     def _change(self):
         """It spoils a CUDA graph that was captured from this context."""
@@ -168,18 +176,33 @@ class Context:
         assert self.is_warm or not is_captured, "captured before a first run at these shapes"
         if is_captured and self.plan.fault == "cannot be captured":
             driver.enqueue(stream, None)
-            return False
-        if self.config.cache:
-            self.config.cache.kernels.add(str(self.shapes).encode())
-        driver.enqueue(stream, functools.partial(self._run, self.changes, is_captured))
+            return self.engine.runtime.error("operation not permitted when stream is capturing")
+        if self.plan.fault == "logs an error in a run":
+            self.engine.runtime.error("a kernel was not launched")
+            return True
+        driver.enqueue(stream, functools.partial(self._run, self.changes, is_captured, self._kernels()))
         self.is_warm = True
         return True
 
-    def _run(self, changes, is_replayed):
+    def _kernels(self):
+        """Which ones run now. A lazy compilation ends in time for the next session that has the cache."""
+        strategy = getattr(self.config.dynamic_shapes_kernel_specialization_strategy, "name", "LAZY")
+        kernel = str(self.shapes).encode()
+        if self.config.cache and strategy != "NONE":
+            self.config.cache.kernels.add(kernel)
+        return "specialized" if strategy == "EAGER" or kernel in self.cached else "fallback"
+
+    def _run(self, changes, is_replayed, kernels):
         assert changes == self.changes, "the context has changed under its pending work"
         plan, view = self.plan, functools.partial(self.machine.driver.view, device=self.engine.device)
         if plan.fault == "faults":
             raise Fault("CUDA_ERROR_ILLEGAL_ADDRESS")
+        if plan.fault == "lacks memory":
+            raise Fault("CUDA_ERROR_OUT_OF_MEMORY")
+        if plan.fault == "logs an error from a thread of its own":
+            thread = threading.Thread(target=self.engine.runtime.error, args=["a kernel did not compile"])
+            thread.start()
+            thread.join()
         if self.scratch:
             view(*self.scratch)
         feed = {t.name: view(self.addresses[t.name], self.shapes[t.name], t.dtype) for t in plan.interface.inputs}
@@ -188,4 +211,4 @@ class Context:
         if self.machine.computes and not (is_replayed and plan.fault == "is wrong when replayed"):
             for name, value in plan.runner.run(feed).items():
                 result = view(self.addresses[name], value.shape, value.dtype)
-                result[...] = value * 1.1 if plan.fault == "is wrong" else value
+                result[...] = value * 1.1 if plan.fault in ("is wrong", f"is wrong in {kernels} kernels") else value

@@ -2,7 +2,7 @@
 
 import importlib.util
 import json
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -12,8 +12,11 @@ from tests.support.compare import assert_close, packed, run
 from tests.support.encoders import encoder, feed
 from tests.support.examples import INPUTS, PACKED, REAL, SOURCE, WANT
 from trtfuse.engine.toolchain import toolchain_that_runs
+from trtfuse.errors import DeviceFault
 from trtfuse.formats.distributions import FULL, RTX
+from trtfuse.plugins.launch.driver import DEFAULT_STREAM, cuda, use_device
 from trtfuse.runtime.backends import trt_contexts
+from trtfuse.runtime.buffers import Buffer
 
 
 @pytest.fixture
@@ -70,7 +73,7 @@ def test_lengths_share_buckets_and_replay_graphs(opened, machine):
     assert len(set(engine.runs)) == 3
     assert machine.driver.calls["cuGraphLaunch"] == 48 - 3 * trt_contexts.RECURRENCES
     session.close()
-    assert not (machine.driver.blocks or machine.driver.graphs or machine.driver.streams)
+    assert not (machine.driver.blocks or machine.driver.graphs or machine.driver.streams or machine.driver.events)
 
 
 def test_graphs_are_bounded_and_follow_the_traffic(opened, machine, monkeypatch):
@@ -135,8 +138,52 @@ def test_copies_go_through_pinned_memory_that_the_caller_never_sees(opened, mach
 
 def test_a_fault_on_the_gpu_is_an_error(opened, machine):
     machine.faults["native engine"] = "faults"
-    with pytest.raises(trtfuse.Error, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
+    with pytest.raises(DeviceFault, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
         opened()[0].run(INPUTS)
+
+
+@pytest.mark.parametrize("distribution", [FULL, RTX])
+@pytest.mark.parametrize(
+    ("when", "words"),
+    [("in a run", "a kernel was not launched"), ("from a thread of its own", "a kernel did not compile")],
+)
+def test_an_error_that_is_only_logged_fails_its_call_and_no_other(opened, tmp_path, distribution, when, words):
+    earlier, engine = opened(distribution=distribution)
+    session = trtfuse.load(tmp_path / "e")  # TensorRT still reports to the earlier one's logger
+    engine.fault = f"logs an error {when}"
+    with session, pytest.raises(trtfuse.Error, match=f"could not run the engine: {words}"):
+        session.run(INPUTS)
+    engine.fault = None
+    assert_right(earlier, [5, 2])
+
+
+def test_an_error_that_is_only_logged_fails_the_load(opened, machine):
+    machine.faults["native engine"] = "logs an error at load"
+    with pytest.raises(trtfuse.Error, match=r"could not load .*: a layer was dropped"):
+        opened()
+
+
+def test_a_plugin_that_raised_fails_the_run(opened, monkeypatch):
+    session, _ = opened()
+    assert_right(session, [5, 2])
+    monkeypatch.setattr(trt_contexts, "take_plugin_failures", lambda: ["plugin SkipNorm raised KeyError"])
+    with pytest.raises(trtfuse.Error, match="plugin SkipNorm raised"):
+        assert_right(session, [5, 2])
+
+
+def test_other_threads_use_the_default_stream_during_a_capture(opened, machine):
+    session, _ = opened()
+    reads = []
+    with ThreadPoolExecutor(1) as pool:
+
+        def read_in_another_thread():
+            reads.append(pool.submit(lambda: Buffer.of(machine.array(np.arange(3)), "theirs").read()))
+            wait(reads)
+
+        machine.driver.during_capture = read_in_another_thread
+        for _ in range(trt_contexts.CALLS_TO_REPLAY):
+            assert_right(session, [5, 2])
+    assert [read.result().tolist() for read in reads] == [[0, 1, 2]]
 
 
 def test_a_model_that_padding_changes_is_never_padded(opened):
@@ -160,6 +207,8 @@ def test_gpu_arrays_are_waited_for_and_computed_into(opened, machine, distributi
         total = machine.array(np.zeros((16, 32), "f"))
         machine.driver.copies.clear()
         assert session.run(inputs, out={"total": total})["total"] is total
+        with use_device(0):
+            cuda("cuStreamSynchronize", DEFAULT_STREAM)
         assert_close(total.host, WANT["total"][REAL])
         assert not total.is_pending
         assert machine.driver.copies.count((0, 0)) == copies
@@ -186,6 +235,15 @@ def test_verify_runs_the_engine(opened, tmp_path):
     assert trtfuse.verify(SOURCE, tmp_path / "e").ran == "engine"
     with pytest.raises(trtfuse.CheckFailed, match="'pooled'"):
         trtfuse.verify(encoder(mutation="sum out", head="mean", gain=2), tmp_path / "e")
+
+
+@pytest.mark.parametrize("kernels", ["fallback", "specialized"])
+def test_verify_runs_both_kinds_of_rtx_kernels_whatever_is_cached(opened, tmp_path, kernels):
+    _, engine = opened(distribution=RTX, batch="1:2:4", seq="1:8:16")
+    assert trtfuse.verify(SOURCE, tmp_path / "e").on.endswith("with its fallback and its specialized kernels")
+    engine.fault = f"is wrong in {kernels} kernels"
+    with pytest.raises(trtfuse.CheckFailed, match=f"with TensorRT-RTX's {kernels} kernels, output"):
+        trtfuse.verify(SOURCE, tmp_path / "e")
 
 
 def test_an_engine_that_cannot_run_here_names_both_sides(tmp_path):
