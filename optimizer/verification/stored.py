@@ -16,7 +16,7 @@ from ..options import Settings
 from ..runtime.backends.base import Backend
 from .compare import Subject, engine_subject
 from .eight_bits import verify_any
-from .engine_trials import EngineTrials
+from .engine_trials import EngineTrials, with_each_kernel_set
 from .reference import Reference
 from .unread_inputs import require_inputs_read
 
@@ -38,7 +38,9 @@ def verify_stored(model: LightModel, backend: Backend, settings: Settings) -> Ve
         interface = replace(interface, assumes=_assumed_by_earlier_releases(fused, interface))
     metadata = replace(backend.metadata, interface=interface)
     if backend.ran == "engine":
-        subject = engine_subject(EngineTrials(backend), metadata, backend.profiles)
+        trials, reference = EngineTrials(backend), Reference(source)
+        engine = engine_subject(trials, metadata, backend.profiles)
+        return with_each_kernel_set(trials, lambda: verify_any(reference, engine, None, settings.tolerance))
     else:
         shortest = replace(own, longest=min(filter(None, (own.longest, interface.longest)), default=None))
         subject = Subject(
