@@ -6,24 +6,37 @@ import numpy as np
 
 from trtfuse.passes.ir.packing import CU_SEQLENS
 
-from ..errors import Error
+from ..errors import DeviceFault, Error
 from ..formats.interface import TOKENS, Interface
+from ..formats.profiles import Profile
 from ..onnx_model.cpu_runner import Arrays
+from ..runtime.bucketing import Planner
 from ..runtime.enforce import require_no_pads
 from ..runtime.request import Request, read_request
 from ..runtime.session import Session
 from .config import batches
 
 
-def answer(session: Session, interface: Interface, requests: Sequence[Arrays]) -> list[Arrays | Error]:
-    """The outputs or the error for each request. For a packed model, a request with no mask has no padding."""
+class BadRequest(Error):
+    """A request was refused before it ran. Any other error is the server's, and the client may try again."""
+
+
+def answer(
+    session: Session, interface: Interface, requests: Sequence[Arrays], profiles: Sequence[Profile] = ()
+) -> list[Arrays | Error]:
+    """The outputs or the error for each request. For a packed model, a request with no mask has no padding.
+
+    `profiles` are those of the session's engine. A `DeviceFault` is raised, since no request can run after it.
+    """
+    planner = Planner(interface, profiles)
     answers: dict[int, Arrays | Error] = {}
     groups: dict[object, dict[int, Request]] = {}
     for index, inputs in enumerate(requests):
         try:
             request = read_request(interface, _with_mask(interface, inputs))
+            planner.split_request(request, rounds=False)  # raises if it fits no profile
         except Error as error:
-            answers[index] = error
+            answers[index] = BadRequest(str(error))
             continue
         shapes = () if interface.packing else tuple(value.shape[1:] for value in request.feed.values())
         groups.setdefault(shapes if batches(interface) else index, {})[index] = request
@@ -54,6 +67,8 @@ def _run_together(session: Session, group: dict[int, Request]) -> dict[int, Arra
         feed = feed | {CU_SEQLENS: np.cumsum([0, *(length for request in requests for length in request.lengths)])}
     try:
         results = session.run(feed)
+    except DeviceFault:
+        raise
     except Error as error:
         if is_alone:
             return dict.fromkeys(group, error)

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import Error
+from ..errors import DeviceFault, Error
 from ..formats.interface import Interface
+from ..formats.profiles import Profile
 from ..onnx_model.cpu_runner import Arrays
 from ..runtime.session import Session
 from ..runtime.texts import TextRunner
 from ..text.tokenizing import Text, with_prompt
-from .batching import answer
+from .batching import BadRequest, answer
 from .config import TEXT, TEXT_PAIR
 
 MAX_BYTES = 2**20  # of text in a request. All of it is tokenized before it is truncated, while other requests wait.
@@ -23,6 +24,7 @@ def answer_with_text(
     runner: TextRunner,
     requests: Sequence[Arrays],
     parameters: Sequence[Mapping[str, Any]],
+    profiles: Sequence[Profile] = (),
 ) -> list[Arrays | Error]:
     """Like `answer`, for a model that takes text as well as ids. `parameters` are those of each request."""
     answers: dict[int, Arrays | Error] = {}
@@ -40,8 +42,8 @@ def answer_with_text(
             else:  # an output with a row for each token is padded to the request's longest text
                 with_ids[index] = runner.padded(runner.tokenizer.encode(texts))
         except Error as error:
-            answers[index] = error
-    answers |= zip(with_ids, answer(session, interface, list(with_ids.values())))
+            answers[index] = BadRequest(str(error))
+    answers |= zip(with_ids, answer(session, interface, list(with_ids.values()), profiles))
     answers |= _run_together(session, runner, with_texts)
     return [answers[index] for index in range(len(requests))]
 
@@ -72,6 +74,8 @@ def _decoded(inputs: Arrays, name: str) -> list[str]:
 def _run_together(session: Session, runner: TextRunner, group: dict[int, list[Text]]) -> dict[int, Arrays | Error]:
     try:
         results = runner.run(session.run, session.outputs, [text for texts in group.values() for text in texts])
+    except DeviceFault:
+        raise
     except Error as error:
         if len(group) == 1:
             return dict.fromkeys(group, error)
