@@ -1,5 +1,6 @@
 """The candidate engines for one source. Each is built in a scratch folder, and verified there if it can run."""
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import onnx
 
+from trtfuse.passes.ir.packing import MAX_SEQLEN
 from trtfuse.passes.ir.signature import Padding
 from trtfuse.plugins.launch.gpu import gpu_arch
 from trtfuse.plugins.ops.base import PluginOp
@@ -17,6 +19,7 @@ from ..compiler.pipeline import compile_model
 from ..compiler.stages import Source
 from ..engine.builder import Job, describe_engine, run_builder
 from ..engine.toolchain import Toolchain
+from ..engine.turing import require_fit_for_turing
 from ..errors import BuildFailed, CheckFailed, Unsupported
 from ..files import json_bytes
 from ..formats.distributions import DISTRIBUTIONS, RTX
@@ -32,17 +35,14 @@ from ..options import Settings
 from ..result import Result, light_model
 from ..verification.compare import engine_subject
 from ..verification.eight_bits import verify_any
-from ..verification.engine_trials import trials_in_child
+from ..verification.engine_trials import trials_in_child, with_each_kernel_set
 from ..verification.reference import Reference
+from ..verification.unread_inputs import values_read
 
 logger = logging.getLogger(__name__)
 
 PLAIN, NATIVE, PLUGIN = "plain engine", "native engine", "plugin engine"
 PACKED_ATTENTION = "native engine with packed attention"
-_INT8_ON_RTX = (
-    "NVIDIA's support matrix for TensorRT-RTX lists INT8 for weights alone, so it promises no speed for "
-    "INT8 activations; it does list FP8 from sm_89 on"
-)
 FAILURES = (BuildFailed, CheckFailed)  # after one of these, the next candidate is tried
 
 
@@ -52,6 +52,7 @@ class Built:
     path: Path  # with its metadata beside it
     metadata: EngineMetadata
     result: Result
+    source: Source
 
 
 @dataclass(kw_only=True)
@@ -142,6 +143,7 @@ class Candidates:
 
     def _build(self, name: str, graph: Optimized, model: LightModel, metadata: Metadata, settings: Settings) -> Built:
         """Build and verify one engine. `model` and `metadata` are `graph` in the form that TensorRT gets."""
+        require_fit_for_turing(model, self.toolchain, metadata.precision)
         path = self.folder / name
         job = Job(
             distribution=self.toolchain.distribution,
@@ -153,31 +155,39 @@ class Candidates:
         logger.info("building the %s with %s, for the profiles %s", name, DISTRIBUTIONS[job.distribution], job.profiles)
         settings.progress("Building", 0, 0)
         facts, self.timings = run_builder(model, job, path, self.timings, settings.progress)
+        _require_inputs_used(model, facts["unused_inputs"], job.distribution)
         described = describe_engine(path, metadata, job, facts, settings.jit)
         metadata_path(path).write_bytes(json_bytes(described.to_dict()))
         engine = {key: value for key, value in described.to_dict().items() if key != "text"}  # it is megabytes long
         report = replace(graph.result.report, engine=engine, built=name, notes=[*graph.result.report.notes])
-        if metadata.quantize == "int8" and job.distribution == RTX:
-            report.notes.append(_INT8_ON_RTX)
-        not_run = self.toolchain.why_not_run() if gpu_arch() else None
         if self._runs_engines:
-            try:
-                report.verification = self._verify(name, path, described, graph.source)
-            except Unsupported as error:  # the machine or our runtime cannot run it, which is not the engine's fault
-                not_run = str(error).replace(str(path), "it")
-        if not_run:
+            report.verification = self._verify(name, path, described, graph.source)
+        elif gpu_arch() and (not_run := self.toolchain.why_not_run()):
             report.notes.append(f"the engine did not run here: {not_run}")
-        return Built(name, path, described, Result(light_model(graph.result), report))
+        return Built(name, path, described, Result(light_model(graph.result), report), graph.source)
 
     def _verify(self, name: str, path: Path, described: EngineMetadata, source: Source) -> Verification:
         self.settings.progress("Verifying the engine", 0, 0)
         try:
             with trials_in_child(path) as trials:
-                subject = engine_subject(trials, described.model, described.profiles)
-                return verify_any(Reference(source), subject, None, self.settings.tolerance)
+                reference, subject = Reference(source), engine_subject(trials, described.model, described.profiles)
+                verify = functools.partial(verify_any, reference, subject, None, self.settings.tolerance)
+                return with_each_kernel_set(trials, verify)
         except (CheckFailed, RunFailed) as error:
             reason = str(error).removeprefix("verification failed: ").replace(str(path), "it")
             raise CheckFailed(f"verification failed on the GPU, in the {name}: {reason}") from None
+        except Unsupported as error:
+            reason = str(error).replace(str(path), "it")
+            advice = "to write an engine that has not run, as for another machine, use --no-verify"
+            raise BuildFailed(f"the {name} is for this GPU, and does not run on it: {reason}; {advice}") from None
+
+
+def _require_inputs_used(model: LightModel, unused: Sequence[str], distribution: str) -> None:
+    """TensorRT builds some ops without an input that it does not support, and only warns that the input is unused."""
+    read = values_read(model.proto.graph) - {MAX_SEQLEN}  # only its length counts
+    if ignored := [name for name in unused if name in read]:
+        cause = f"built an engine that ignores input {ignored[0]!r}, whose values the graph reads"
+        raise BuildFailed(f"{DISTRIBUTIONS[distribution]} {cause}; export the node that reads it as plain ops")
 
 
 def _for_native(settings: Settings) -> Settings:

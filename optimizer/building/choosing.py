@@ -4,15 +4,17 @@ import functools
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from trtfuse.passes.ir.signature import Signature
 
 from ..compiler.pipeline import fuse
-from ..compiler.stages import Fused
-from ..errors import Error
+from ..compiler.stages import Fused, Source
+from ..errors import Error, Unsupported
 from ..formats.metadata import read_metadata
 from ..formats.profiles import DEFAULT_BATCH, Range, axis_ranges
 from ..onnx_model.light_model import LightModel
+from ..onnx_model.quantizers import is_quantized
 from ..options import Settings
 from ..runtime.backends.trt import Engine
 from ..runtime.session import Session
@@ -25,10 +27,41 @@ _RUNS_A_BATCH = 15
 
 
 def first_that_works(candidates: Candidates, target: str | None) -> Built:
-    """Try the candidates of `target` in order. The report notes each that failed.
+    """The first candidate of `target` that builds and verifies. One in 8 bits must also be no slower than without.
 
     The default is the native target: embedded plugins lose GPU memory at each change of shape (NVIDIA/TensorRT#4849).
     """
+    built = _first_verified(candidates, target)
+    if built.metadata.model.quantize and (reason := _time_8_bits(candidates, target, built)):
+        built.result.report.notes.append(f"8 bits were not timed, and may be no faster: {reason}")
+    return built
+
+
+def _time_8_bits(candidates: Candidates, target: str | None, built: Built) -> str | None:
+    """Race `built` with the same engine without 8 bits, and raise if it loses. Returns the reason if that cannot be."""
+    settings, precision = candidates.settings, built.metadata.model.precision
+    if reason := candidates.toolchain.why_not_run():
+        return reason
+    if not settings.verify:
+        return "--no-verify runs no engine"
+    if is_quantized(candidates.source):
+        return "the source is in 8 bits too, so there is no engine without them to compare with"
+    try:
+        unquantized = _first_verified(candidates.unquantized(), target)
+    except (*FAILURES, Unsupported) as error:
+        return f"for the engine in {precision}, {error}"
+    found = _race([unquantized, _in_8_bits(built)], built.source, settings)
+    if found["notes"]:
+        raise Error(f"the engines in {precision} and in 8 bits could not both be timed. {' '.join(found['notes'])}")
+    if (speedup := found["results"][-1]["speedup"]) < 1:
+        slower = f"{built.metadata.model.quantize} takes {1 / speedup:.2f} times as long as {precision} on this GPU"
+        raise Error(f"{slower}, and is less accurate; leave out --quantize")
+    built.result.report.race = found
+    return None
+
+
+def _first_verified(candidates: Candidates, target: str | None) -> Built:
+    """Try the candidates of `target` in order. The report notes each that failed."""
     makers = candidates.fused(plugin=target == "plugin", native=target != "plugin")
     failures: dict[str, Error] = {}
     for name, make in makers.items():
@@ -52,14 +85,8 @@ def fastest(candidates: Candidates) -> Built:
     """
     settings = candidates.settings
     source = analyse(candidates.source, settings).source
-    signature = source.signature
-    engines, notes = build_all(candidates, signature, with_plugins=settings.jit)
-    profiles = _axis_ranges(engines[-1])
-    if settings.samples is None:
-        traffic = Traffic.at_usual_shapes(signature, profiles)
-    else:
-        traffic = Traffic.from_samples(source, settings.samples, profiles[0].get("batch", DEFAULT_BATCH).usual)
-    found = race(sessions_of(engines), traffic, _RUNS_A_BATCH * len(traffic.feeds), settings.progress)
+    engines, notes = build_all(candidates, source.signature, with_plugins=settings.jit)
+    found = _race(engines, source, settings)
     found["notes"][:0] = notes
 
     ranking = [row["name"] for row in sorted(found["results"], key=lambda row: row["speedup"], reverse=True)]
@@ -74,6 +101,16 @@ def fastest(candidates: Candidates) -> Built:
         found["notes"].append(f"The {winner.name} is the fastest, so the result is not in {settings.quantize}.")
     winner.result.report.race = found
     return winner
+
+
+def _race(engines: list[Built], source: Source, settings: Settings) -> dict[str, Any]:
+    """Time the engines in turn, on the user's samples or else at the usual shapes of the last one."""
+    profiles = _axis_ranges(engines[-1])
+    if settings.samples is None:
+        traffic = Traffic.at_usual_shapes(source.signature, profiles)
+    else:
+        traffic = Traffic.from_samples(source, settings.samples, profiles[0].get("batch", DEFAULT_BATCH).usual)
+    return race(sessions_of(engines), traffic, _RUNS_A_BATCH * len(traffic.feeds), settings.progress)
 
 
 def analyse(source: LightModel, settings: Settings) -> Fused:
@@ -102,7 +139,7 @@ def build_all(candidates: Candidates, signature: Signature, with_plugins: bool =
             raise _all_failed(failures)
         candidates, engines = candidates.unquantized(), [_in_8_bits(built) for built in engines]
         try:
-            engines.insert(0, first_that_works(candidates, "native"))
+            engines.insert(0, _first_verified(candidates, "native"))
         except FAILURES as error:
             failures[f"engine in {settings.precision}"] = error
         settings = candidates.settings

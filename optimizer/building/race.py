@@ -1,4 +1,4 @@
-"""Time several sessions on the same batches. `bench` and `build --target fastest` share this."""
+"""Time several sessions on the same batches. `bench` and `build` share this."""
 
 import contextlib
 import functools

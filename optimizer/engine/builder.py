@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 CHILD = [sys.executable, "-P", "-m", "trtfuse.engine.builder_process"]
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_SKIPPED_TACTIC = "Skipping tactic"  # full TensorRT logs this as an error, and takes another kernel
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,9 @@ def _run_builder(
                 child.wait()
             finally:
                 child.kill()
-        if child.returncode or built is None:
+        if built is not None:  # a plan may come with errors, and then compute something else
+            errors = [error for error in errors if _SKIPPED_TACTIC not in error]
+        if child.returncode or built is None or errors:
             if not shutil.disk_usage(folder).free:  # TensorRT has temporary files of its own
                 raise _cannot_write(os.strerror(errno.ENOSPC))
             last_words = (folder / "stderr").read_text(errors="replace").strip().splitlines()[-3:]

@@ -20,6 +20,7 @@ from ..formats.distributions import RTX, RTX_DEFAULT_GPUS
 
 Send = Callable[..., None]
 _ACTIVATIONS = re.compile(r"Total Activation Memory: (\d+)")  # logged once for each profile
+_UNUSED_INPUT = re.compile(r"^Unused Input: (.+)$|Input Tensor (.+) is unused or used only at compile-time", re.M)
 
 
 def build(trt: Any, folder: Path, engine: Path, job: dict[str, Any], send: Send) -> bool:
@@ -68,7 +69,8 @@ def build(trt: Any, folder: Path, engine: Path, job: dict[str, Any], send: Send)
         send(cannot_write=error.strerror)
         return False
     activation_bytes = max(map(int, _ACTIVATIONS.findall("\n".join(log))), default=None)
-    send(built={"version": trt.__version__, "activation_bytes": activation_bytes})
+    unused = sorted({direct or indirect for direct, indirect in _UNUSED_INPUT.findall("\n".join(log))})
+    send(built={"version": trt.__version__, "activation_bytes": activation_bytes, "unused_inputs": unused})
     return True
 
 

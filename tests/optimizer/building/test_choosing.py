@@ -98,12 +98,26 @@ def test_the_real_child_reports_what_it_cannot_load(tmp_path):
         pass
 
 
-def test_an_engine_that_the_machine_cannot_load_is_not_called_verified(machine, build):
-    machine.has(89).invalidity = 4
-    status, out, _ = build()
+@pytest.mark.parametrize(("invalidity", "words"), [(32, "it is damaged"), (4, "driver is too old")])
+def test_an_engine_for_this_gpu_that_does_not_load_is_not_written(machine, build, tmp_path, invalidity, words):
+    machine.has(89).invalidity = invalidity
+    (tmp_path / "e").write_text("earlier")
+    assert build().is_refusal(words, "--no-verify", status=3)
+    assert (tmp_path / "e").read_text() == "earlier"
+
+
+def test_an_engine_for_another_gpu_is_written_and_not_called_verified(machine, build):
+    machine.has(89)
+    status, out, _ = build("--gpu", "sm_86")
     assert (status, build.report["verification"]["ran"]) == (0, "graph")
     assert "Not run   the engine itself" in out
-    assert "driver is too old" in build.report["notes"][0]
+    assert "not for this machine's GPU" in build.report["notes"][0]
+
+
+@pytest.mark.parametrize("kernels", ["fallback", "specialized"])
+def test_both_kinds_of_rtx_kernels_must_be_right(machine, build, kernels):
+    machine.has(89).faults[NATIVE] = f"is wrong in {kernels} kernels"
+    assert build().is_refusal(f"TensorRT-RTX's {kernels} kernels", status=1)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
+import re
+
 import pytest
 
 import trtfuse
 from tests.support.encoders import encoder
 from tests.support.quantized import dynamically, products, statically
+from trtfuse.runtime.session import Session
 
 
 def test_real_engines_take_about_half_the_bytes(tmp_path):
@@ -20,7 +23,7 @@ def test_a_real_engine_from_a_quantized_file(tmp_path):
     pytest.importorskip("tensorrt_rtx")
     result = trtfuse.build(statically(encoder(), tmp_path / "q.onnx"), tmp_path / "e", varlen="packed")
     assert len(products(result.model)) == 4
-    assert any("INT8 for weights alone" in note for note in result.report.notes)
+    assert any("8 bits were not timed" in note for note in result.report.notes)
 
 
 @pytest.mark.parametrize(
@@ -46,17 +49,72 @@ def test_what_tensorrt_cannot_take_is_refused_and_still_optimizes(cli, tmp_path,
         assert cli("verify", "q.onnx", "out.onnx").status == 0
 
 
-@pytest.mark.parametrize(("half_seconds", "is_quantized"), [(3, True), (1, False)])
-def test_the_fastest_has_half_precision_beside_it(tmp_path, machine, monkeypatch, half_seconds, is_quantized):
-    machine.has(89)
+@pytest.fixture
+def named_by_precision(machine, monkeypatch):
+    """Adds " in half" to the name of each plan that is built without 8 bits for comparison."""
     build = machine._build
 
-    def timed_by_folder(model, job, path, *others):
+    def named(model, job, path, *others):
         built = build(model, job, path, *others)
         machine.plan.name += " in half" * (path.parent.name == "unquantized")
         return built
 
-    monkeypatch.setattr("trtfuse.building.candidates.run_builder", timed_by_folder)
+    monkeypatch.setattr("trtfuse.building.candidates.run_builder", named)
+
+
+SMALL = "--varlen", "packed", "--batch", "1:2:4", "--seq", "1:8:16"
+
+
+def test_8_bits_that_are_faster_are_written_with_their_times(cli, source, machine, named_by_precision, monkeypatch):
+    machine.has(89).seconds = {"native engine in half": 1.5}
+    order, run = [], Session.run
+    monkeypatch.setattr(Session, "run", lambda own, feed: order.append((own, feed)) or run(own, feed))
+    status, out, _ = cli("build", source, "-o", "e", "--quantize", "int8", *SMALL)
+    assert status == 0
+    assert re.search(r"native engine in int8 .* 1\.50x", out)
+    assert "not timed" not in out
+    timed = order[-200:]
+    for (first, feed), (second, same_feed) in zip(timed[::2], timed[1::2]):
+        assert first is not second
+        assert feed is same_feed
+
+
+@pytest.mark.parametrize("command", ["build", "deploy"])
+def test_8_bits_that_are_slower_are_refused(cli, source, tmp_path, machine, named_by_precision, command):
+    machine.has(89).seconds = {"native engine": 1.25}
+    outcome = cli(command, source, "-o", "out", "--quantize", "int8", *SMALL[2:])
+    assert outcome.is_refusal("int8 takes 1.25 times as long as fp16", "leave out --quantize")
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["model.onnx"]
+    assert len(machine.plans) == 2
+
+
+@pytest.mark.parametrize(
+    ("gpus", "flags", "reason"),
+    [((), (), "this machine has no GPU"), ((89,), ("--no-verify",), "--no-verify runs no engine")],
+)
+def test_the_summary_says_when_8_bits_were_not_timed(cli, source, machine, gpus, flags, reason):
+    machine.has(*gpus)
+    out = cli("build", source, "-o", "e", "--quantize", "int8", *SMALL, *flags).out
+    assert f"8 bits were not timed, and may be no faster: {reason}" in " ".join(out.split())
+
+
+def test_a_source_in_8_bits_is_not_raced_with_itself(tmp_path, machine):
+    machine.has(89)
+    source = trtfuse.optimize(encoder(), quantize="int8")
+    report = trtfuse.build(source, tmp_path / "e", quantize="int8", batch="1:2:4", seq="1:8:16").report
+    assert (len(machine.plans), report.race) == (1, None)
+    assert "the source is in 8 bits too" in report.notes[-1]
+
+
+def test_8_bits_stay_when_half_precision_does_not_build(tmp_path, machine):
+    machine.has(89).faults["native engine"] = [None, "does not build", "does not build"]
+    report = trtfuse.build(encoder(), tmp_path / "e", quantize="int8", batch="1:2:4", seq="1:8:16").report
+    assert "not timed, and may be no faster: for the engine in fp16, TensorRT could not build" in report.notes[-1]
+
+
+@pytest.mark.parametrize(("half_seconds", "is_quantized"), [(3, True), (1, False)])
+def test_the_fastest_has_half_precision_beside_it(tmp_path, machine, named_by_precision, half_seconds, is_quantized):
+    machine.has(89)
     machine.seconds = {"native engine": 2, "native engine in half": half_seconds, "plain engine in half": 9}
     report = trtfuse.build(encoder(), tmp_path / "e", varlen="packed", target="fastest", quantize="int8").report
     assert [row["name"] for row in report.race["results"]] == ["plain engine", "native engine", "native engine in int8"]

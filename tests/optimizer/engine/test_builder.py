@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import onnx
@@ -14,6 +15,7 @@ import pytest
 import trtfuse
 from tests.support.compare import graph, ops
 from tests.support.encoders import encoder
+from trtfuse.building import candidates
 from trtfuse.compiler.pipeline import compile_model
 from trtfuse.engine import builder, builder_process
 from trtfuse.onnx_model.read import read_model
@@ -106,6 +108,54 @@ def test_a_failure_gives_tensorrts_reason(cli, tmp_path):
     outcome = cli("build", "model.onnx", "-o", "e", "--no-verify", *ONE_GPU)
     assert outcome.is_refusal("TensorRT-RTX", "Mystery", "Plugin not found", status=3)
     assert names(tmp_path) == ["model.onnx"]
+
+
+def logging_also(message):
+    """The real child, whose builder logs this error and then builds as usual."""
+    code = f"""
+import tensorrt_rtx as trt, trtfuse.engine.builder_process as child
+real = trt.Builder
+trt.Builder = lambda logger: logger.log(trt.ILogger.ERROR, {message!r}) or real(logger)
+child.main()
+"""
+    return [sys.executable, "-c", code]
+
+
+def test_an_error_in_the_log_fails_a_build_that_gave_a_plan(cli, tmp_path, monkeypatch):
+    onnx.save(graph("(float[b, 4] x) => (float[b, 4] y) { y = Relu(x) }"), tmp_path / "model.onnx")
+    monkeypatch.setattr(builder, "CHILD", logging_also("Error Code 4: a layer has no weights"))
+    assert cli("build", "model.onnx", "-o", "e", *ONE_GPU).is_refusal("a layer has no weights", status=3)
+    assert names(tmp_path) == ["model.onnx"]
+    monkeypatch.setattr(builder, "CHILD", logging_also("Error Code: 9: Skipping tactic 0x1 due to exception"))
+    assert cli("build", "model.onnx", "-o", "e", *ONE_GPU).status == 0
+
+
+@pytest.mark.parametrize("lengths", ["n", "counted"])
+def test_an_input_that_tensorrt_ignores_fails_the_build(cli, source, tmp_path, monkeypatch, lengths):
+    """TensorRT-RTX ignores `nonpad_kv_seqlen`. Its warning depends on whether that is an input, or is made from one."""
+    heads = "float16[2, 2, 8, 16]"
+    ignored = graph(
+        f"""({heads} q, {heads} k, {heads} v, int64[2] n) => ({heads} y) {{
+            counted = Abs(n)
+            y = Attention(q, k, v, , , , {lengths})
+        }}""",
+        opset=24,
+    )
+    run_builder = candidates.run_builder
+
+    def with_that_graph(model, job, *others):
+        model.proto, model.weights = ignored, {}
+        return run_builder(model, replace(job, profiles=[]), *others)
+
+    monkeypatch.setattr(candidates, "run_builder", with_that_graph)
+    outcome = cli("build", source, "-o", "e", "--precision", "fp32", "--no-verify", *ONE_GPU)
+    assert outcome.is_refusal("ignores input 'n'", status=3)
+    assert names(tmp_path) == ["model.onnx"]
+
+
+def test_inputs_whose_values_the_graph_does_not_read_may_be_unused(tmp_path):
+    text = "(float[b, 4] x, int64[b] unused, float[b, 4] like) => (float[b, 4] y) { s = Shape(like) y = Reshape(x, s) }"
+    assert trtfuse.build(graph(text), tmp_path / "e", gpus=[89]).engine_path.stat().st_size
 
 
 def dying(last):
