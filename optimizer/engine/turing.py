@@ -36,7 +36,7 @@ def require_fit_for_turing(model: LightModel, toolchain: Toolchain, precision: s
 
 def _element_types(graph: onnx.GraphProto) -> dict[str, int]:
     """Those of the tensors in its subgraphs too."""
-    types = {}
+    types: dict[str, int] = {}
     for own in (graph, *(inner for node in all_nodes(graph.node) for inner in subgraphs(node))):
         types |= {info.name: info.type.tensor_type.elem_type for info in (*own.input, *own.value_info, *own.output)}
         types |= {tensor.name: tensor.data_type for tensor in own.initializer}
