@@ -10,7 +10,7 @@ from trtfuse.passes.ir.signature import Signature
 
 from ..compiler.pipeline import fuse
 from ..compiler.stages import Fused, Source
-from ..errors import Error, Unsupported
+from ..errors import Error, SlowerIn8Bits, Unsupported
 from ..formats.metadata import read_metadata
 from ..formats.profiles import DEFAULT_BATCH, Range, axis_ranges
 from ..onnx_model.light_model import LightModel
@@ -55,7 +55,7 @@ def _time_8_bits(candidates: Candidates, target: str | None, built: Built) -> st
         raise Error(f"the engines in {precision} and in 8 bits could not both be timed. {' '.join(found['notes'])}")
     if (speedup := found["results"][-1]["speedup"]) < 1:
         slower = f"{built.metadata.model.quantize} takes {1 / speedup:.2f} times as long as {precision} on this GPU"
-        raise Error(f"{slower}, and is less accurate; leave out --quantize")
+        raise SlowerIn8Bits(f"{slower}, and is less accurate; leave out --quantize")
     built.result.report.race = found
     return None
 
