@@ -79,7 +79,7 @@ def test_plugins_are_embedded_only_on_request(machine, source, tmp_path, monkeyp
 def test_when_every_engine_is_wrong_the_earlier_one_stays(machine, build, tmp_path):
     machine.has(90, full=NEW).faults = {PACKED_ATTENTION: "does not build", NATIVE: "is wrong"}
     (tmp_path / "e").write_text("earlier")
-    outcome = build("--varlen", "packed")
+    outcome = build("--varlen", "packed", "--precision", "fp16")
     assert outcome.is_refusal("in the native engine", f"no tactic for the {PACKED_ATTENTION}", status=1)
     assert (tmp_path / "e").read_text() == "earlier"
 

@@ -54,7 +54,7 @@ def test_drawn_batches_are_split_rounded_and_put_back(opened, varlen, distributi
 
 
 def test_a_batch_is_split_by_its_tokens(opened):
-    session, engine = opened(batch="1:8:32", tokens="1:16:32")
+    session, engine = opened(target="plugin", batch="1:8:32", tokens="1:16:32")
     assert_right(session, [20, 12, 1, 30, 32])
     assert [tokens for _, (tokens,), *_ in engine.runs] == [32, 32, 32]
 
