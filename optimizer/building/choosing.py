@@ -4,16 +4,17 @@ import functools
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from trtfuse.passes.ir.signature import Signature
 
 from ..compiler.pipeline import fuse
-from ..compiler.stages import Fused
-from ..errors import Error
-from ..formats.distributions import FULL
+from ..compiler.stages import Fused, Source
+from ..errors import Error, SlowerIn8Bits, Unsupported
 from ..formats.metadata import read_metadata
 from ..formats.profiles import DEFAULT_BATCH, Range, axis_ranges
 from ..onnx_model.light_model import LightModel
+from ..onnx_model.quantizers import is_quantized
 from ..options import Settings
 from ..runtime.backends.trt import Engine
 from ..runtime.session import Session
@@ -26,11 +27,42 @@ _RUNS_A_BATCH = 15
 
 
 def first_that_works(candidates: Candidates, target: str | None) -> Built:
-    """Try the candidates in order, or only those of `target`. The report notes each that failed."""
-    no_plugins, notes = candidates.toolchain.why_no_plugins(), []
-    if target is None and no_plugins and candidates.toolchain.distribution == FULL:
-        notes.append(f"the target is native, since {no_plugins}")
-    makers = candidates.fused(plugin=target != "native" and not no_plugins, native=target != "plugin")
+    """The first candidate of `target` that builds and verifies. One in 8 bits must also be no slower than without.
+
+    The default is the native target: embedded plugins lose GPU memory at each change of shape (NVIDIA/TensorRT#4849).
+    """
+    built = _first_verified(candidates, target)
+    if built.metadata.model.quantize and (reason := _time_8_bits(candidates, target, built)):
+        built.result.report.notes.append(f"8 bits were not timed, and may be no faster: {reason}")
+    return built
+
+
+def _time_8_bits(candidates: Candidates, target: str | None, built: Built) -> str | None:
+    """Race `built` with the same engine without 8 bits, and raise if it loses. Returns the reason if that cannot be."""
+    settings, precision = candidates.settings, built.metadata.model.precision
+    if reason := candidates.toolchain.why_not_run():
+        return reason
+    if not settings.verify:
+        return "--no-verify runs no engine"
+    if is_quantized(candidates.source):
+        return "the source is in 8 bits too, so there is no engine without them to compare with"
+    try:
+        unquantized = _first_verified(candidates.unquantized(), target)
+    except (*FAILURES, Unsupported) as error:
+        return f"for the engine in {precision}, {error}"
+    found = _race([unquantized, _in_8_bits(built)], built.source, settings)
+    if found["notes"]:
+        raise Error(f"the engines in {precision} and in 8 bits could not both be timed. {' '.join(found['notes'])}")
+    if (speedup := found["results"][-1]["speedup"]) < 1:
+        slower = f"{built.metadata.model.quantize} takes {1 / speedup:.2f} times as long as {precision} on this GPU"
+        raise SlowerIn8Bits(f"{slower}, and is less accurate; leave out --quantize")
+    built.result.report.race = found
+    return None
+
+
+def _first_verified(candidates: Candidates, target: str | None) -> Built:
+    """Try the candidates of `target` in order. The report notes each that failed."""
+    makers = candidates.fused(plugin=target == "plugin", native=target != "plugin")
     failures: dict[str, Error] = {}
     for name, make in makers.items():
         try:
@@ -40,24 +72,21 @@ def first_that_works(candidates: Candidates, target: str | None) -> Built:
             failures[name] = error
             continue
         if built:
-            notes += [f"fell back from the {failed}, since {error}" for failed, error in failures.items()]
+            notes = [f"fell back from the {failed}, since {error}" for failed, error in failures.items()]
             built.result.report.notes[:0] = notes
             return built
     raise _all_failed(failures)
 
 
-def fastest(candidates: Candidates, with_plugins: bool) -> Built:
-    """Build, verify and time every candidate, and return the fastest. The report's `race` has all the times."""
+def fastest(candidates: Candidates) -> Built:
+    """Build, verify and time the candidates, and return the fastest. The report's `race` has all the times.
+
+    Plugins take part only with `jit`, since embedded ones leak.
+    """
     settings = candidates.settings
     source = analyse(candidates.source, settings).source
-    signature = source.signature
-    engines, notes = build_all(candidates, signature, with_plugins)
-    profiles = _axis_ranges(engines[-1])
-    if settings.samples is None:
-        traffic = Traffic.at_usual_shapes(signature, profiles)
-    else:
-        traffic = Traffic.from_samples(source, settings.samples, profiles[0].get("batch", DEFAULT_BATCH).usual)
-    found = race(sessions_of(engines), traffic, _RUNS_A_BATCH * len(traffic.feeds), settings.progress)
+    engines, notes = build_all(candidates, source.signature, with_plugins=settings.jit)
+    found = _race(engines, source, settings)
     found["notes"][:0] = notes
 
     ranking = [row["name"] for row in sorted(found["results"], key=lambda row: row["speedup"], reverse=True)]
@@ -72,6 +101,16 @@ def fastest(candidates: Candidates, with_plugins: bool) -> Built:
         found["notes"].append(f"The {winner.name} is the fastest, so the result is not in {settings.quantize}.")
     winner.result.report.race = found
     return winner
+
+
+def _race(engines: list[Built], source: Source, settings: Settings) -> dict[str, Any]:
+    """Time the engines in turn, on the user's samples or else at the usual shapes of the last one."""
+    profiles = _axis_ranges(engines[-1])
+    if settings.samples is None:
+        traffic = Traffic.at_usual_shapes(source.signature, profiles)
+    else:
+        traffic = Traffic.from_samples(source, settings.samples, profiles[0].get("batch", DEFAULT_BATCH).usual)
+    return race(sessions_of(engines), traffic, _RUNS_A_BATCH * len(traffic.feeds), settings.progress)
 
 
 def analyse(source: LightModel, settings: Settings) -> Fused:
@@ -100,7 +139,7 @@ def build_all(candidates: Candidates, signature: Signature, with_plugins: bool =
             raise _all_failed(failures)
         candidates, engines = candidates.unquantized(), [_in_8_bits(built) for built in engines]
         try:
-            engines.insert(0, first_that_works(candidates, None if with_plugins else "native"))
+            engines.insert(0, _first_verified(candidates, "native"))
         except FAILURES as error:
             failures[f"engine in {settings.precision}"] = error
         settings = candidates.settings

@@ -18,7 +18,7 @@ from ..runtime.backends.base import Backend
 from ..runtime.backends.ort import ExactGraph
 from .compare import Subject, also_as_loaded, engine_subject
 from .eight_bits import verify_any
-from .engine_trials import EngineTrials
+from .engine_trials import EngineTrials, with_each_kernel_set
 from .reference import Reference
 from .unread_inputs import require_inputs_read
 
@@ -40,7 +40,9 @@ def verify_stored(model: LightModel, backend: Backend, settings: Settings) -> Ve
         interface = replace(interface, assumes=_assumed_by_earlier_releases(fused, interface))
     metadata = replace(backend.metadata, interface=interface)
     if backend.ran == "engine":
-        subject = engine_subject(EngineTrials(backend), metadata, backend.profiles)
+        trials, reference = EngineTrials(backend), Reference(source)
+        engine = engine_subject(trials, metadata, backend.profiles)
+        return with_each_kernel_set(trials, lambda: verify_any(reference, engine, None, settings.tolerance))
     else:
         shortest = replace(own, longest=min(filter(None, (own.longest, interface.longest)), default=None))
         subject = Subject(
