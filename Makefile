@@ -5,7 +5,9 @@ BIN := $(VENV)/bin
 # The source under its package name, as links. Editors, mypy and import-linter cannot follow the `package-dir` mapping
 # in pyproject.toml, so they read this. So does a machine where nothing can be installed.
 TREE := build/tree
-FROM_TREE := PYTHONPATH=$(TREE):build/wheels/unpacked:$$(echo build/wheels/*.whl | tr ' ' :)
+FROM_TREE := PYTHONPATH=$(TREE):build/wheels/unpacked
+# What trtfuse needs beyond the packages that docs/performance.md asks of a GPU machine.
+GPU_WHEELS := msgspec onnx-graphsurgeon platformdirs
 
 export ORT_DISABLE_TELEMETRY ?= 1
 
@@ -29,13 +31,13 @@ gpu: tree
 tune: tree
 	$(FROM_TREE) $(PYTHON) -m benchmarks.gpu.tune $(ARGS)
 
-# What a GPU machine without a network usually lacks. msgspec is unpacked, since compiled code cannot load from a zip.
+# The wheels are unpacked, since compiled code cannot load from a zip. Those of both Pythons fit in one folder.
 gpu-wheels: $(VENV)/installed
-	$(BIN)/pip download --quiet --no-deps --dest build/wheels onnx-graphsurgeon
+	rm -rf build/wheels build/downloads
 	for python in 3.11 3.12; do \
-		$(BIN)/pip download --quiet --no-deps --python-version $$python --dest build/compiled msgspec || exit; \
+		$(BIN)/pip download --quiet --no-deps --python-version $$python --dest build/downloads $(GPU_WHEELS) || exit; \
 	done
-	for wheel in build/compiled/*.whl; do $(BIN)/python -m zipfile --extract $$wheel build/wheels/unpacked || exit; done
+	for wheel in build/downloads/*.whl; do $(BIN)/python -m zipfile --extract $$wheel build/wheels/unpacked || exit; done
 	$(BIN)/python -m benchmarks.gpu.checkpoint
 
 tree:

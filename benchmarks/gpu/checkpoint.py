@@ -5,6 +5,7 @@ embeddings of words that the sentences lack are zeroed.
 """
 
 import io
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +72,11 @@ def checkpoint_row(carried: Path = CARRIED) -> dict[str, Any]:
     except (trtfuse.Error, RuntimeError) as error:
         advice = "" if carried.exists() else "; without a network, run `make gpu-wheels` elsewhere first"
         return {"case": "MiniLM", "lowest_cosine": None, "faults": [f"{error}{advice}"]}
+
+
+def checkpoint_rows(device: str, toy: bool) -> Iterator[dict[str, Any]]:
+    """The session finds the device by itself, and the model has no toy size."""
+    yield checkpoint_row()
 
 
 if __name__ == "__main__":

@@ -44,12 +44,10 @@ def _cases(toy: bool) -> Iterator[tuple[str, Case]]:
     yield "fp32", norm_case(EmbedNorm(rms=True, keeps_sum=True, tables=1), rows, 768, "float32")
 
 
-def correctness(device: str, toy: bool) -> list[dict[str, Any]]:
-    rows = []
+def correctness_rows(device: str, toy: bool) -> Iterator[dict[str, Any]]:
     for label, case in _cases(toy):
         try:
             found = faults(case, [*map(to_numpy, run_plugin(case.op, on_device(case, device), case.attrs))])
         except (Error, RuntimeError) as error:
             found = [str(error)]
-        rows.append({"case": f"{case.op.op_type}, {label}", "faults": found})
-    return rows
+        yield {"case": f"{case.op.op_type}, {label}", "faults": found}

@@ -26,13 +26,13 @@ _TOYS = {
 Tensor = torch.Tensor
 
 
-def embedder_rows(device: str, toy: bool, deadline: float) -> Iterator[dict[str, Any]]:
+def embedder_rows(device: str, toy: bool) -> Iterator[dict[str, Any]]:
     torch._dynamo.config.recompile_limit = 64
     for name, shape in (_TOYS if toy else MODELS).items():
         ours = our_kernels(embedder(shape), "packed", device, longest=SHAPES[-1][1])
         peer = functools.partial(_peer, shape, device)
         for batch, seq in ((2, 8),) if toy else SHAPES:
-            row = model_row(ours, peer, shape.vocab, np.linspace(1, seq, batch).round(), seq, device, deadline)
+            row = model_row(ours, peer, shape.vocab, np.linspace(1, seq, batch).round(), seq, device)
             yield {"case": f"{name}, {batch}x{seq}, half padding", **row, "target": TARGET}
         ours.close()
 

@@ -11,7 +11,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.gpu.correctness import on_device
-from benchmarks.gpu.race import OURS, Call, compiled, race, speedup
+from benchmarks.gpu.race import Call, compiled, race, speedup
+from benchmarks.gpu.tables import OURS
 from tests.support.kernel_cases import Case, attention_case, norm_case, rotary_case
 from trtfuse.plugins.ops.attention import FusedAttention, GroupedAttention, heads_of
 from trtfuse.plugins.ops.embed_norm import EmbedNorm

@@ -13,7 +13,8 @@ import torch
 
 from benchmarks.gpu.correctness import on_device
 from benchmarks.gpu.kernels import ATTENTION_TARGETS, TOKENS, lengths_around
-from benchmarks.gpu.race import OURS, Call, race, speedup
+from benchmarks.gpu.race import Call, race, speedup
+from benchmarks.gpu.tables import OURS
 from tests.support.kernel_cases import Case, attention_case, faults
 from trtfuse.plugins.launch.gpu import gpu_arch
 from trtfuse.plugins.ops.attention import FusedAttention

@@ -5,7 +5,6 @@ its compile time in bounds, and gets no mask when there is no padding, which let
 """
 
 import functools
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +13,8 @@ import torch
 
 import trtfuse
 from benchmarks.encoder import Config, encoder, random_weights
-from benchmarks.gpu.race import OURS, Call, compiled, race, speedup
+from benchmarks.gpu.race import Call, compiled, race, speedup
+from benchmarks.gpu.tables import OURS
 from trtfuse.formats.metadata import read_metadata
 from trtfuse.result import light_model
 from trtfuse.runtime.backends.kernels_torch import TorchKernels
@@ -22,28 +22,28 @@ from trtfuse.runtime.session import Session
 
 MODELS = {"BERT-base": Config(), "MiniLM": Config(6, 384, 12)}
 SHAPES = ((32, 384), (1, 128), (32, 128), (16, 512))
+TARGETS = {("BERT-base", "half"): 2.2, ("BERT-base", "no"): 1.1}  # that of half padding is for the first shape
+TOY = Config(1, 32, 2, 50)
 PEER = "torch.compile"
 _TOLERANCE = 2e-2
 Feed = dict[str, np.ndarray]
 
 
-def model_rows(device: str, toy: bool, deadline: float) -> Iterator[dict[str, Any]]:
+def model_rows(name: str, device: str, toy: bool) -> Iterator[dict[str, Any]]:
+    """The first row of BERT-base is the headline."""
     torch._dynamo.config.recompile_limit = 64
-    for name, config in {"toy": Config(1, 32, 2, 50)}.items() if toy else MODELS.items():
-        source = encoder(config)
-        ours = {varlen: our_kernels(source, varlen, device) for varlen in ("off", "packed")}
-        peer = functools.partial(_peer_call, functools.cache(functools.partial(_peer, config, device)), device)
-        for batch, seq in ((2, 8),) if toy else SHAPES:
-            half = np.linspace(1, seq, batch).round() if batch > 1 else np.array([seq // 2])
-            for padding, lengths in (("half", half), ("no", np.full(batch, seq))):
-                kernels = ours["packed" if padding == "half" else "off"]
-                row = model_row(kernels, peer, config.vocab, lengths, seq, device, deadline)
-                targets = {((32, 384), "half"): 2.2, ((batch, seq), "no"): 1.1} if name == "BERT-base" else {}
-                yield {
-                    "case": f"{name}, {batch}x{seq}, {padding} padding",
-                    **row,
-                    "target": targets.get(((batch, seq), padding)),
-                }
+    config = TOY if toy else MODELS[name]
+    source = encoder(config)
+    ours = {varlen: our_kernels(source, varlen, device) for varlen in ("off", "packed")}
+    peer = functools.partial(_peer_call, functools.cache(functools.partial(_peer, config, device)), device)
+    for batch, seq in ((2, 8),) if toy else SHAPES:
+        half = np.linspace(1, seq, batch).round() if batch > 1 else np.array([seq // 2])
+        for padding, lengths in (("half", half), ("no", np.full(batch, seq))):
+            row = model_row(ours["packed" if padding == "half" else "off"], peer, config.vocab, lengths, seq, device)
+            target = TARGETS.get((name, padding)) if padding == "no" or (batch, seq) == SHAPES[0] else None
+            yield {"case": f"{'toy' if toy else name}, {batch}x{seq}, {padding} padding", **row, "target": target}
+    for kernels in ours.values():
+        kernels.close()
 
 
 def our_kernels(source: Any, varlen: str, device: str, longest: int = 512, **options: Any) -> TorchKernels:
@@ -81,13 +81,7 @@ def _peer_call(modules: Call, device: str, feed: Feed) -> Call:
 
 
 def model_row(
-    ours: TorchKernels,
-    peer: Callable[[Feed], Call],
-    vocab: int,
-    lengths: np.ndarray,
-    seq: int,
-    device: str,
-    deadline: float,
+    ours: TorchKernels, peer: Callable[[Feed], Call], vocab: int, lengths: np.ndarray, seq: int, device: str
 ) -> dict[str, Any]:
     """Times both on one batch, and compares their results."""
     real, interface = np.arange(seq) < lengths[:, None], ours.metadata.interface
@@ -103,8 +97,6 @@ def model_row(
         return functools.partial(ours.launch_steps, ours.prepare(packing.pack(feed) if packing else feed))
 
     def make_peer() -> Call:
-        if time.monotonic() > deadline:
-            raise TimeoutError("no time is left to compile it")
         call = peer(feed)
         outputs[PEER] = call().float().cpu().numpy()[real]
         return call

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from benchmarks.gpu.tables import OURS
 from trtfuse.errors import one_line
 
 Call = Callable[[], Any]
-OURS = "trtfuse"
 _ROUNDS = 15
 
 

@@ -1,6 +1,7 @@
 """Every step of `make gpu` and `make tune` but the timing, on PyTorch's CPU device with the kernels interpreted."""
 
 import json
+import subprocess
 
 import pytest
 
@@ -9,24 +10,31 @@ pytest.importorskip("transformers")
 
 
 from benchmarks.gpu import tune
-from benchmarks.gpu.__main__ import main
 from benchmarks.gpu.large_tiles import LARGE, large_launch
-from benchmarks.gpu.race import OURS, race, speedup
+from benchmarks.gpu.race import race, speedup
+from benchmarks.gpu.tables import OURS
+from benchmarks.tests import gpu_machine
 from tests.support.kernel_cases import attention_case
 from trtfuse.plugins.launch.driver import launch_op, use_device
 from trtfuse.plugins.ops.attention import FusedAttention
 from trtfuse.plugins.ops.tiles import Key, Tile
 
 
-def test_the_whole_run_at_toy_sizes(tmp_path):
-    assert main(["--toy", "--no-checkpoint", "--output", str(tmp_path / "gpu.json")]) == 0
+def test_the_whole_run_at_toy_sizes_with_only_the_packages_of_a_gpu_machine(tmp_path):
+    python = gpu_machine.set_up(tmp_path)
+    assert subprocess.run([python, "-c", "import platformdirs"], capture_output=True).returncode == 1
+    make = ["make", "-C", tmp_path, f"PYTHON={python}", "OUT=."]
+    subprocess.run([*make, "tune", "ARGS=--help"], check=True)
+    subprocess.run([*make, "gpu", "ARGS=--toy --no-checkpoint"], check=True)
     report = json.loads((tmp_path / "gpu.json").read_text())
+    assert report["problems"] == report["unfinished"] == []
+    assert next(key for key, rows in report.items() if isinstance(rows, list) and rows) == "models"
     assert not any(row["faults"] for row in report["correctness"])
-    tables = ("attention", "norms", "rotary", "eight_bits", "embedders", "models")
+    tables = ("attention", "norms", "rotary", "eight_bits", "embedders", "models", "minilm")
     assert all(OURS in row["microseconds"] for key in tables for row in report[key])
     assert [(len(row["microseconds"]), row["failed"]) for row in report["large_tiles"]] == [(1 + len(LARGE), {})]
     assert all(row["error"] < 1e-2 and not row["failed"] for row in report["models"] + report["embedders"])
-    assert [0 < row["loss"] < 0.1 for row in report["eight_bits"]] == [True] * 4
+    assert [(0 < row["loss"] < 0.1, row["target"]) for row in report["eight_bits"]] == [(True, None)] * 4
 
 
 def test_a_large_tile_opts_in_to_its_shared_memory(machine):
