@@ -50,6 +50,7 @@ def widen(graph: Graph, output_types: Sequence[np.dtype | None]) -> None:
                 node.attrs[name] = TensorProto.FLOAT
             elif isinstance(value, TensorProto) and (array := numpy_helper.to_array(value)).dtype.name in _HALF:
                 node.attrs[name] = numpy_helper.from_array(array.astype(np.float32))
+    graph.forget_duplicates()  # or a later Cast to half precision would be taken for one of those, now to fp32
     for tensor in graph.inputs:
         if tensor.dtype is not None and np.dtype(tensor.dtype).name in _HALF:
             wide = graph.add("Cast", tensor, to=TensorProto.FLOAT)
