@@ -35,7 +35,7 @@ def nodes_on_exact_numbers(graph: Graph) -> IdentitySet[gs.Node]:
 def _makes_exact_numbers(graph: Graph, node: gs.Node) -> bool:
     if not is_op(node, "Cast", "CumSum", "Range", "ReduceSum") or not _is_float(graph, node.outputs[0]):
         return False
-    return node.op != "Cast" or not (_is_float(graph, node.inputs[0]) or _holds_flags(graph, node.inputs[0]))
+    return node.op != "Cast" or not (_is_float(graph, node.inputs[0]) or holds_flags(graph, node.inputs[0]))
 
 
 def _may_keep_them(graph: Graph, node: gs.Node) -> bool:
@@ -43,7 +43,7 @@ def _may_keep_them(graph: Graph, node: gs.Node) -> bool:
     return not is_bounded and _is_float(graph, node.outputs[0])
 
 
-def _holds_flags(graph: Graph, tensor: gs.Tensor) -> bool:
+def holds_flags(graph: Graph, tensor: gs.Tensor) -> bool:
     """Whether it is a mask's 0 and 1, only moved and cast."""
     while tensor.inputs and graph.dtype(tensor).kind != "b":
         if not is_op(tensor.inputs[0], "Cast", "Expand", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"):

@@ -17,6 +17,7 @@ from ..ir.graph import Graph, origin
 from ..ir.identity import IdentityMap, IdentitySet
 from ..ir.traversal import LAYOUTS, producer
 from .exact_numbers import nodes_on_exact_numbers
+from .long_sums import LongSum, long_sum_of, sum_in_fp16
 
 logger = logging.getLogger(__name__)
 
@@ -65,14 +66,18 @@ class _Narrowing:
             except Declined as declined:  # types are unknown after a custom op
                 logger.debug("%s node %r stays in fp32: %s", node.op, origin(node.name), declined)
                 continue
-            if places:
-                inputs = [self._narrow(tensor) if i in places else tensor for i, tensor in enumerate(node.inputs)]
-                for old, new in zip(node.outputs, graph.clone(node, inputs)):
-                    graph.inherit(old, new)
-                    if graph.dtype(new) == self.half:
-                        self.halves[old] = new
-                        new = graph.add("Cast", new, to=TensorProto.FLOAT)
-                    swaps.append((old, new))
+            if not places:
+                continue
+            inputs = [self._narrow(tensor) if i in places else tensor for i, tensor in enumerate(node.inputs)]
+            if found := self._long_sum(node):  # its result has no half form, so what follows it stays in fp32
+                swaps.append((node.outputs[0], sum_in_fp16(graph, node, found, inputs)))
+                continue
+            for old, new in zip(node.outputs, graph.clone(node, inputs)):
+                graph.inherit(old, new)
+                if graph.dtype(new) == self.half:
+                    self.halves[old] = new
+                    new = graph.add("Cast", new, to=TensorProto.FLOAT)
+                swaps.append((old, new))
         for old, new in swaps:
             graph.replace(old, new)
         graph.rewrite(graph.nodes("Cast"), self._drop_round_trip)
@@ -85,6 +90,8 @@ class _Narrowing:
         floats = {i: t for i, t in enumerate(node.inputs) if t.name and graph.dtype(t) == np.float32}
         if op is not None:
             return self._fused_places(node, op, list(floats))
+        if (found := self._long_sum(node)) and found.is_unscaled and self._is_half(found.values):
+            return list(floats)  # however large the sum is
         if not all(map(self._fits, (*floats.values(), *node.outputs))):
             return []
         if len(node.outputs) > 1 and node.op != "Split":  # such as a norm that also returns its statistics
@@ -93,6 +100,9 @@ class _Narrowing:
             return list(floats)
         activations = [self._is_half(tensor) for tensor in floats.values() if graph.is_activation(tensor)]
         return list(floats) if activations and all(activations) else []
+
+    def _long_sum(self, node: gs.Node) -> LongSum | None:
+        return long_sum_of(self.graph, node) if self.half == np.float16 else None  # bf16 has fp32's range
 
     def _fused_places(self, node: gs.Node, op: FusedOp, floats: list[int]) -> list[int]:
         tensors = op.bind(node.inputs) | dict(zip(op.outputs, node.outputs))
