@@ -52,6 +52,7 @@ class Settings:
     min_shapes: TrtexecShapes = None
     opt_shapes: TrtexecShapes = None
     max_shapes: TrtexecShapes = None
+    short_text_profiles: bool = False  # no user gives it: `for_whole_texts` sets it
 
     # The builder
     gpus: Sequence[str | int] = ()
