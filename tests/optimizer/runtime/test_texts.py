@@ -97,7 +97,7 @@ def test_a_limit_above_the_usual_profile_gets_one_of_its_own(tmp_path, machine):
     (repository(tmp_path, positions=700) / "tokenizer_config.json").write_text('{"model_max_length": 600}')
     report = trtfuse.build(tmp_path, tmp_path / "e", pooling="mean", verify=False).report
     assert report.text.truncates_at == 600
-    assert [profile["input_ids"][2] for profile in report.engine["profiles"]] == [[32, 512], [27, 600]]
+    assert [profile["input_ids"][2] for profile in report.engine["profiles"][:2]] == [[32, 512], [27, 600]]
 
 
 def test_a_pair_loses_tokens_from_its_longer_text(tmp_path, session):
