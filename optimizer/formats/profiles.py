@@ -10,12 +10,13 @@ from trtfuse.passes.ir.signature import BATCH, SEQ, Signature
 
 from ..errors import Error
 from ..options import Ranges, Settings
-from .interface import TOKENS, Interface, size_at
+from .interface import TOKENS, DimExpr, Interface, size_at
 
 Profile = dict[str, list[list[int]]]  # for each input, its MIN, OPT and MAX shapes
 
 _MAX_SIZE = 2**31 - 2
 _LONGEST_BY_DEFAULT = 32768
+_SHORT_TEXTS = ((128, 128), (512, 32))  # rows and lengths. Each holds as many tokens as the default profile.
 
 
 class Range(NamedTuple):
@@ -24,6 +25,9 @@ class Range(NamedTuple):
     least: int
     usual: int
     most: int
+
+    def capped(self, most: int) -> "Range":
+        return Range(*(min(size, most) for size in self))
 
 
 DEFAULT_BATCH = Range(1, 8, 32)
@@ -35,12 +39,16 @@ def default_seq(longest: int | None) -> Range:
 
 
 def for_whole_texts(settings: Settings, limit: int | None) -> Settings:
-    """Unless the user gave lengths, add a profile for texts of up to `limit` tokens, so that none is cut short.
+    """Fit the default profiles to a model that takes texts of up to `limit` tokens.
 
-    It takes as many tokens as the usual profile, which keeps its batch size for the short texts.
+    Unless the user gave lengths, a limit above the usual profile gets one of its own, with as many tokens, so that no
+    text is cut short. If the user gave no batch sizes either, an engine also gets profiles for many short texts.
     """
     usual, batches = default_seq(None), parse_ranges("batch", settings.batch) or [DEFAULT_BATCH]
-    if not limit or limit <= usual.most or settings.seq or settings.tokens or settings.opt_shapes or len(batches) > 1:
+    if not limit or settings.seq or settings.tokens or settings.opt_shapes or len(batches) > 1:
+        return settings
+    settings = replace(settings, short_text_profiles=not settings.batch)
+    if limit <= usual.most:
         return settings
     limit = min(limit, _LONGEST_BY_DEFAULT)
     few = Range(1, 1, max(1, batches[0].most * usual.most // limit))
@@ -89,6 +97,7 @@ class ProfileSpec:
         if set(least) != set(most) or not set(least) <= set(usual):
             raise Error("give each input in all of minShapes, optShapes and maxShapes, or in optShapes alone")
         self.shapes = {name: [least.get(name, shape), shape, most.get(name, shape)] for name, shape in usual.items()}
+        self._short_text_profiles = settings.short_text_profiles
         self._count = max(1, *map(len, self.ranges.values()))
         if self.ranges[TOKENS] and settings.varlen == "inside":
             raise Error("tokens applies only with varlen packed")
@@ -115,6 +124,16 @@ class ProfileSpec:
         _require_length(max((found.most for found in self.ranges["seq"]), default=0), signature.longest)
 
     def profiles(self, interface: Interface) -> list[Profile]:
+        """An engine's profiles. Where a session can split a batch among them, there may be more than were given."""
+        found = self._given(interface)
+        if "batch" in free_axes_of(interface):
+            if interface.pads_again and self.ranges[TOKENS] and not self.shapes:
+                found = [part for axes in found for part in _within_its_tokens(axes)]
+            if self._short_text_profiles and interface.pooled_outputs:
+                found = _with_short_texts(found)
+        return [_shapes(axes, interface) for axes in found]
+
+    def _given(self, interface: Interface) -> list[dict[str, Range]]:
         """Each axis takes its range from trtexec's shapes, else from its own option, else a default."""
         if self.ranges[TOKENS] and not interface.packing:
             raise Error("tokens applies only with varlen packed")
@@ -122,18 +141,17 @@ class ProfileSpec:
         profiles = []
         for index in range(self._count):
             axes = defaults | {axis: found[index % len(found)] for axis, found in self.ranges.items() if found} | named
-            axes.setdefault(TOKENS, Range(*map(operator.mul, axes["batch"], axes["seq"])))
+            axes.setdefault(TOKENS, _product(axes["batch"], axes["seq"]))
             for size in (size for spec in interface.inputs for size in spec.shape or () if isinstance(size, str)):
                 axis = size.removesuffix("+1")
                 if axis not in axes:
                     axes[axis] = self._further_axis(axis, axes, interface)
-            points = [{axis: found[i] for axis, found in axes.items()} for i in range(3)]
-            profiles.append({spec.name: [list(spec.shape_at(at) or ()) for at in points] for spec in interface.inputs})
+            profiles.append(axes)
         return profiles
 
     def ranges_to_verify(self, interface: Interface) -> list[dict[str, Range]]:
-        """Each profile's ranges, by axis. A graph that was given no lengths is verified up to its longest."""
-        found = [axis_ranges(profile, interface) for profile in self.profiles(interface)]
+        """Each given profile's ranges, by axis. A graph that was given no lengths is verified up to its longest."""
+        found = [axis_ranges(_shapes(axes, interface), interface) for axes in self._given(interface)]
         for axes in found if interface.longest and not (self.ranges["seq"] or self.shapes) else ():
             axes["seq"] = axes["seq"]._replace(most=interface.longest or 1)
         return found
@@ -144,7 +162,7 @@ class ProfileSpec:
             return axes["batch"]
         holds_tokens = any(spec.limit and axis in (spec.shape or ()) for spec in interface.inputs)
         if holds_tokens and self.ranges["seq"]:
-            return Range(*(min(size, limit) for size in axes["seq"]))
+            return axes["seq"].capped(limit)
         return default_seq(limit) if holds_tokens else default_seq(limit)._replace(most=limit)
 
     def _named_axes(self, interface: Interface) -> dict[str, Range]:
@@ -170,6 +188,47 @@ class ProfileSpec:
         return axes
 
 
+def _product(batch: Range, seq: Range) -> Range:
+    return Range(*map(operator.mul, batch, seq))
+
+
+def _shapes(axes: Mapping[str, Range], interface: Interface) -> Profile:
+    points = [{axis: found[i] for axis, found in axes.items()} for i in range(3)]
+    return {spec.name: [list(spec.shape_at(at) or ()) for at in points] for spec in interface.inputs}
+
+
+def _within_its_tokens(axes: dict[str, Range]) -> list[dict[str, Range]]:
+    """Split a packed profile into ones of few long rows and of many short ones, each a quarter as long as the last.
+
+    Where rows are padded again, TensorRT reserves memory for the largest batch times the longest length. That product
+    then stays within the largest number of tokens, as far as the ranges' MIN sizes allow.
+    """
+    batch, seq, tokens = axes["batch"], axes["seq"], axes[TOKENS]
+    if batch.most * seq.most <= 2 * tokens.most:  # several profiles would save nothing
+        return [axes]
+    lengths = [seq.most]
+    while lengths[-1] > seq.least and tokens.most // lengths[-1] < batch.most:
+        lengths.append(max(seq.least, lengths[-1] // 4))
+    longest_for: dict[int, int] = {}  # by the number of rows
+    for length in lengths:
+        longest_for.setdefault(max(batch.least, min(batch.most, tokens.most // length)), length)
+    return [
+        axes | {"batch": batch.capped(rows), "seq": seq.capped(length), TOKENS: tokens.capped(rows * length)}
+        for rows, length in longest_for.items()
+    ]
+
+
+def _with_short_texts(given: list[dict[str, Range]]) -> list[dict[str, Range]]:
+    """Add profiles of more and shorter rows. A few dozen short texts are too little work for a GPU."""
+    found, usual = list(given), given[0]
+    for rows, length in _SHORT_TEXTS:
+        length = min(length, usual["seq"].most)
+        if not any(axes["batch"].most >= rows and axes["seq"].most >= length for axes in found):
+            batch, seq = Range(1, rows // 2, rows), Range(1, max(1, length // 2), length)
+            found.append(usual | {"batch": batch, "seq": seq, TOKENS: _product(batch, seq)})
+    return found
+
+
 def _require_length(length: int, longest: int | None) -> None:
     if longest and length > longest:
         raise Error(f"seq goes up to {length}, but the model takes at most {longest} positions; lower it")
@@ -182,6 +241,20 @@ def axis_ranges(profile: Profile, interface: Interface) -> dict[str, Range]:
             if isinstance(size, str):
                 axis = size.removesuffix("+1")
                 axes[axis] = Range(*(value - size_at(size, {axis: 0}) for value in given))
+    return axes
+
+
+def free_axes_of(interface: Interface) -> set[str]:
+    """The axes along which inputs can be split or padded, and the outputs put together again."""
+    axes = {"batch", "seq", TOKENS} if interface.packing else set(interface.free_axes)
+    if interface.mixes_rows:
+        axes.discard("batch")
+    for output in interface.outputs:
+        sizes: list[DimExpr] = [None] if output.shape is None else output.shape
+        if None in sizes or any(isinstance(size, str) and not size.isalpha() for size in sizes):
+            return set()
+        if sizes.count("batch") + sizes.count(TOKENS) != 1:
+            axes.discard("batch")
     return axes
 
 

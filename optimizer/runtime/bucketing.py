@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +10,13 @@ import numpy as np
 from trtfuse.passes.ir.packing import CU_SEQLENS, MAX_SEQLEN
 
 from ..errors import Error
-from ..formats.interface import TOKENS, DimExpr, Interface, TensorSpec
-from ..formats.profiles import Profile, Range, axis_ranges
+from ..formats.interface import TOKENS, Interface, TensorSpec
+from ..formats.profiles import Profile, Range, axis_ranges, free_axes_of
 from .request import Request
 
 Axes = Mapping[str, Range]
-_STEPS = {TOKENS: 8, "batch": 4, "seq": 4}  # buckets from one power of two to the next
-_FINEST = {TOKENS: 16, "batch": 1, "seq": 16}
-_FINEST_COARSE = {TOKENS: 64, "batch": 1, "seq": 128}
+Rounding = Callable[[str, int], int]  # from an axis and a size to its bucket
+_LONG = 512  # beyond this length, attention is too much of a call's work to be rounded coarsely
 
 
 class Part(NamedTuple):
@@ -82,26 +81,46 @@ def _extended(value: np.ndarray, axis: int, size: int, fill: Any) -> np.ndarray:
     return result
 
 
-@functools.lru_cache(maxsize=4096)
-def bucket(axis: str, size: int, coarse: bool = False) -> int:
-    """Round a size up to its bucket.
-
-    `coarse` is for a model in which every layer reads packed rows, so that more sequences or a larger `max_seqlen` cost
-    almost nothing. It leaves so few shapes that nearly all calls replay a CUDA graph.
-    """
-    finest = _FINEST_COARSE[axis] if coarse else _FINEST[axis]
-    if coarse and axis != TOKENS:
-        while finest < size:
-            finest *= 4
-        return finest
-    step = max(finest, (1 << max(0, size.bit_length() - 1)) // _STEPS[axis])
+def _in_steps(size: int, steps: int, finest: int) -> int:
+    """Round up, with this many buckets from one power of two to the next, and none narrower than `finest`."""
+    step = max(finest, (1 << max(0, size.bit_length() - 1)) // steps)
     return max(1, -(-size // step)) * step
+
+
+def _padded_bucket(axis: str, size: int) -> int:
+    """Every layer works on the padding, so the steps are small."""
+    return _in_steps(size, 4, finest=1 if axis == "batch" else 16)
+
+
+def _padded_again_bucket(axis: str, size: int) -> int:
+    """For packed rows that attention pads again. Small steps on three axes would leave few shapes that recur."""
+    if axis == TOKENS:
+        return _in_steps(size, 4, finest=64)
+    if axis == "batch":
+        return _in_steps(size, 1, finest=1)
+    return _in_steps(size, 1 if size <= _LONG else 4, finest=16)
+
+
+def _packed_bucket(axis: str, size: int) -> int:
+    """Every layer reads packed rows, so more sequences or a larger `max_seqlen` cost almost nothing."""
+    if axis == TOKENS:
+        return _in_steps(size, 8, finest=64)
+    bucket = 1 if axis == "batch" else 128
+    while bucket < size:
+        bucket *= 4
+    return bucket
+
+
+def _rounding_for(interface: Interface) -> Rounding:
+    if interface.packing is None:
+        return _padded_bucket
+    return _padded_again_bucket if interface.pads_again else _packed_bucket
 
 
 class Planner:
     def __init__(self, interface: Interface, profiles: Sequence[Profile]) -> None:
         self._interface, self._free = interface, free_axes_of(interface)
-        self._coarse = interface.packing is not None and not interface.pads_again
+        self._bucket = functools.lru_cache(maxsize=4096)(_rounding_for(interface))
         self._limits = [self._within_longest(axis_ranges(profile, interface)) for profile in profiles]
 
     def split_request(self, request: Request, rounds: bool) -> list[Part]:
@@ -130,7 +149,7 @@ class Planner:
         for axis, size in sizes.items():
             if axis in self._free:
                 least, _, most = limits[index][axis]
-                rounded[axis] = min(most, max(least, bucket(axis, size, self._coarse) if rounds else size))
+                rounded[axis] = min(most, max(least, self._bucket(axis, size) if rounds else size))
         return Part(starts, sizes, rounded, index)
 
     def _fits(self, sizes: Mapping[str, int], axes: Axes) -> bool:
@@ -144,16 +163,16 @@ class Planner:
         cu = request.feed[CU_SEQLENS].tolist() if request.interface.packing else None
         start = 0
         while start < request.sizes["batch"]:
-            part, sizes = None, request.sizes | ({"seq": 1} if cu else {})
+            taken, sizes = None, request.sizes | ({"seq": 1} if cu else {})
             starts = {"batch": start, TOKENS: cu[start] if cu else 0}
             for stop in range(start + 1, request.sizes["batch"] + 1):
                 sizes = sizes | {"batch": stop - start}
                 if cu:
                     sizes |= {TOKENS: cu[stop] - cu[start], "seq": max(sizes["seq"], cu[stop] - cu[stop - 1])}
-                if not (larger := self._fitted(starts, sizes, limits, rounds)):
+                if not any(self._fits(sizes, axes) for axes in limits):
                     break
-                part = larger
-            if part is None:
+                taken = sizes
+            if taken is None or (part := self._fitted(starts, taken, limits, rounds)) is None:
                 raise _outside(request, sizes, limits)
             yield part
             start += part.sizes["batch"]
@@ -161,20 +180,6 @@ class Planner:
 
 def _distance(sizes: Mapping[str, int], axes: Axes) -> float:
     return sum(abs(math.log(axes[axis].usual / max(1, size))) for axis, size in sizes.items())
-
-
-def free_axes_of(interface: Interface) -> set[str]:
-    """The axes along which inputs can be split or padded, and the outputs put together again."""
-    axes = {"batch", "seq", TOKENS} if interface.packing else set(interface.free_axes)
-    if interface.mixes_rows:
-        axes.discard("batch")
-    for output in interface.outputs:
-        sizes: list[DimExpr] = [None] if output.shape is None else output.shape
-        if None in sizes or any(isinstance(size, str) and not size.isalpha() for size in sizes):
-            return set()
-        if sizes.count("batch") + sizes.count(TOKENS) != 1:
-            axes.discard("batch")
-    return axes
 
 
 def _outside(request: Request, sizes: Mapping[str, int], limits: Sequence[Axes]) -> Error:
