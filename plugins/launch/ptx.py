@@ -1,6 +1,7 @@
 """Compile a kernel ahead of time, to the PTX that an engine embeds. It needs no GPU, and Triton caches it on disk."""
 
 import functools
+import hashlib
 import re
 import threading
 from collections.abc import Sequence
@@ -47,7 +48,7 @@ def compile_kernel(op: PluginOp, inputs: Sequence[Operand], attrs: Attributes, l
         if kernel.shared <= launch.max_shared:
             return kernel
     raise Unsupported(
-        f"{kernel.name} needs {kernel.shared} bytes of shared memory on sm_{arch}, over {launch.max_shared}"
+        f"{op.op_type} needs {kernel.shared} bytes of shared memory on sm_{arch}, over {launch.max_shared}"
     )
 
 
@@ -82,7 +83,16 @@ def _compile(
     if found.global_scratch_size or found.profile_scratch_size:
         raise Unsupported(f"Triton {triton.__version__} wants scratch memory for {name}, and a plugin has none")
     ptx = _first_parameters(compiled.asm["ptx"], len(types))
-    return Kernel(found.name, ptx, 32 * found.num_warps, found.shared, stages)
+    return Kernel(*_uniquely_named(found.name, ptx), 32 * found.num_warps, found.shared, stages)
+
+
+def _uniquely_named(name: str, ptx: str) -> tuple[str, str]:
+    """Put a hash of the code into the kernel's name, and so into its parameters' names.
+
+    One engine holds several variants of a Triton function, and TensorRT does not say that it tells them apart by code.
+    """
+    unique = f"{name}_{hashlib.sha256(ptx.encode()).hexdigest()[:16]}"
+    return unique, re.sub(rf"\b{name}(?=\b|_param_)", unique, ptx)
 
 
 def _first_parameters(ptx: str, count: int) -> str:

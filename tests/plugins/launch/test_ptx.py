@@ -109,3 +109,11 @@ def test_a_second_process_finds_the_kernel_on_disk(tmp_path):
         seen.append({path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.ptx")})
     assert len(seen[0]) == 1
     assert seen[0] == seen[1]
+
+
+def test_kernels_share_a_name_only_if_they_share_their_code():
+    kernels = [
+        compiled(norm_case(skip_norm.SkipNorm(), rows, width), 80) for rows, width in ((1, 64), (9, 64), (1, 96))
+    ]
+    assert kernels[0].name == kernels[1].name != kernels[2].name
+    assert resources(kernels[2]).registers > 0  # the assembler takes the renamed code
