@@ -1,8 +1,7 @@
 """Projections and whole models in 8 bits, beside our own fp16. Both run without TensorRT, as CUDA graphs.
 
-These rows have no target. Rounding and scaling are kernels of their own here, with the product in 32 bits between them.
-For BERT-base at 32x384 that moves 0.71 GB a layer, which takes an H100 about as long as all of the layer's fp16
-products. So the rows show that 8 bits are right on a GPU, and what they cost without TensorRT.
+These rows have no target. Rounding is a kernel of its own here, and so is INT8's scaling, which takes back most of what
+the products save. So the rows show that 8 bits are right on a GPU, and what they cost without TensorRT.
 """
 
 import functools

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.nn import functional
+from torch.torch_version import TorchVersion
 
 from trtfuse.plugins.ops.quantized import FORMATS, SMALLEST_PEAK, QuantizedFullyConnected
 
@@ -26,11 +27,15 @@ def quantized_projection(
 ) -> Tensor:
     if input_scale is None:
         return fully_connected(op, x, weight.to(x.dtype) * weight_scale, bias)
-    to_codes, scale_back = _as_one_kernel(_to_codes, x.is_cuda), _as_one_kernel(_scale_back, x.is_cuda)
-    codes, steps = to_codes(
+    codes, steps = _as_one_kernel(_to_codes, x.is_cuda)(
         x.reshape(-1, x.shape[-1]), input_scale, smoothing, weight.dtype, FORMATS[op.format].largest
     )
-    y = scale_back(_product(codes, weight), steps, weight_scale, bias, op.activation, op.gated)
+    if _scales_in_its_product(weight, bias):
+        z = _scaled_product(codes, weight, steps, weight_scale, bias)
+        y = _as_one_kernel(activated, x.is_cuda and op.gated)(z, op.activation, op.gated)
+    else:
+        scale_back = _as_one_kernel(_scale_back, x.is_cuda)
+        y = scale_back(_product(codes, weight), steps, weight_scale, bias, op.activation, op.gated)
     return y.view(*x.shape[:-1], y.shape[-1])
 
 
@@ -53,12 +58,35 @@ def _to_codes(
     return codes.to(dtype), steps
 
 
+def _has_kernel(weight: Tensor) -> bool:
+    if not weight.is_cuda or any(size % _ALIGNMENT for size in weight.shape):
+        return False
+    return weight.dtype == torch.int8 or torch.cuda.get_device_capability(weight.device) >= (8, 9)
+
+
+def _scales_in_its_product(weight: Tensor, bias: Tensor) -> bool:
+    """PyTorch's FP8 product takes scales and a bias if it writes half precision. Its int8 product takes neither."""
+    is_half = bias.dtype != torch.float32
+    return weight.dtype != torch.int8 and is_half and _has_kernel(weight) and _cublas_scales_rows(weight.device)
+
+
+@functools.cache
+def _cublas_scales_rows(device: torch.device) -> bool:
+    """Elsewhere PyTorch takes a kernel of CUTLASS, which is reported to ignore the current stream on sm_89."""
+    is_recent = torch.__version__ >= "2.11" and TorchVersion(torch.version.cuda or "0") >= "12.9"
+    return is_recent and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def _scaled_product(codes: Tensor, weight: Tensor, steps: Tensor, weight_scale: Tensor, bias: Tensor) -> Tensor:
+    """A scale for each column must come with one for each row, both in fp32 and contiguous."""
+    by_row, by_column = steps.reshape(-1, 1).expand(len(codes), 1).contiguous(), weight_scale.float().reshape(1, -1)
+    return torch._scaled_mm(codes, weight, by_row, by_column, bias, out_dtype=bias.dtype)
+
+
 def _product(codes: Tensor, weight: Tensor) -> Tensor:
-    is_int8 = weight.dtype == torch.int8
-    has_kernel = codes.is_cuda and (is_int8 or torch.cuda.get_device_capability(codes.device) >= (8, 9))
-    if not has_kernel or any(size % _ALIGNMENT for size in weight.shape):
+    if not _has_kernel(weight):
         return codes.float() @ weight.float()
-    if not is_int8:
+    if weight.dtype != torch.int8:
         one = torch.ones((), device=codes.device)
         return torch._scaled_mm(codes, weight, scale_a=one, scale_b=one, out_dtype=torch.float32)
     spare = max(0, _FEWEST_ROWS - len(codes))
