@@ -49,7 +49,10 @@ def pooler(graph: Graph, node: gs.Node, rows: Rows, fill: float, picks_last_toke
 
 
 def _sum_by_sequence(graph: Graph, packed: gs.Tensor, rows: Rows, dtype: np.dtype) -> gs.Tensor:
-    """A product with [batch, tokens] of 0 and 1. As 0 times NaN is NaN, values that are not finite are summed apart."""
+    """A product with [batch, tokens] of 0 and 1. As 0 times NaN is NaN, values that are not finite are summed apart.
+
+    In fp16, `lower/long_sums.py` keeps the product from overflowing.
+    """
     add, members = graph.add, graph.cast(rows.members, dtype)
     is_finite = add("Less", add("Abs", packed), graph.constant(np.inf, dtype))
     total = add("MatMul", members, add("Where", is_finite, packed, graph.constant(0, dtype)))
