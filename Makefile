@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 TREE := build/tree
 FROM_TREE := PYTHONPATH=$(TREE):build/wheels/unpacked
 # What trtfuse needs beyond the packages that docs/performance.md asks of a GPU machine.
-GPU_WHEELS := msgspec onnx-graphsurgeon platformdirs
+GPU_WHEELS := msgspec onnx-graphsurgeon platformdirs loky cloudpickle
 
 export ORT_DISABLE_TELEMETRY ?= 1
 

@@ -1,6 +1,6 @@
 """Run a TensorRT engine. This file has not run against TensorRT: it follows NVIDIA's headers, bindings and samples.
 
-All contexts share one stream and one block for their inputs and outputs, and a lock lets one run at a time.
+All contexts share one stream, their scratch memory and one block for inputs and outputs. A lock lets one run at a time.
 """
 
 import contextlib
@@ -98,27 +98,31 @@ class Engine(Backend):
             reason = "; also, ".join(reasons or loaded.errors[:3]) or "it gave no reason"
             raise Unsupported(f"TensorRT-RTX cannot run {path} here: {one_line(reason)}")
         loaded.engine = loaded.check(runtime.deserialize_cuda_engine(plan), f"load {path}")
-        if not self.is_rtx:
-            size = max(ALIGNMENT, loaded.engine.device_memory_size_v2)
-            loaded.scratch = int(cuda("cuMemAlloc", size)), size
-            cleanup.callback(cuda, "cuMemFree", loaded.scratch[0])
+        size = max(ALIGNMENT, loaded.engine.device_memory_size_v2)
+        loaded.scratch = int(cuda("cuMemAlloc", size)), size
+        cleanup.callback(cuda, "cuMemFree", loaded.scratch[0])
         cleanup.callback(self._contexts_cleanup.close)
         if self.is_rtx:
             self._make_rtx_contexts("EAGER" if for_timing else "LAZY")
         else:
             self._make_full_contexts()
 
+    def _new_config(self) -> Any:
+        """Left to itself, each context would reserve the scratch memory of the largest profile."""
+        config = self._loaded.check(self._loaded.engine.create_runtime_config(), "make a runtime configuration")
+        config.set_execution_context_allocation_strategy(self._trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+        return config
+
     def _make_full_contexts(self) -> None:
-        loaded, user_managed = self._loaded, self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        loaded.config = loaded.check(loaded.engine.create_runtime_config(), "make a runtime configuration")
-        loaded.config.set_execution_context_allocation_strategy(user_managed)
+        loaded = self._loaded
+        loaded.config = self._new_config()
         # NonZero makes the host wait for a size, which a CUDA graph cannot hold.
         self._contexts = Contexts(loaded, len(self.profiles), captures=self.metadata.varlen != "inside")
         self._contexts_cleanup.callback(self._contexts.close)
 
     def _make_rtx_contexts(self, specialization: Specialization) -> None:
         loaded, strategies = self._loaded, self._trt.DynamicShapesKernelSpecializationStrategy
-        loaded.config = config = loaded.check(loaded.engine.create_runtime_config(), "make a runtime configuration")
+        loaded.config = config = self._new_config()
         config.cuda_graph_strategy = self._trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
         config.dynamic_shapes_kernel_specialization_strategy = getattr(strategies, specialization)
         cache = None

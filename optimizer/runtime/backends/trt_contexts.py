@@ -36,7 +36,7 @@ class LoadedEngine:
     stream: int = 0
     engine: Any = None
     config: Any = None
-    scratch: tuple[int, int] | None = None  # address and size; None if each context has its own
+    scratch: tuple[int, int] = (0, 0)  # address and size
 
     def check(self, result: Any, what: str) -> Any:
         """Return the result of a call to TensorRT. A logged error is a failure, whatever that result is."""
@@ -63,8 +63,7 @@ class Context:
         self.layout = Layout({}, {}, {})
         self.profile = 0
         self.select_profile(profile)
-        if loaded.scratch:
-            self._handle.set_device_memory(*loaded.scratch)
+        self._handle.set_device_memory(*loaded.scratch)
 
     def select_profile(self, profile: int) -> None:
         if profile != self.profile:

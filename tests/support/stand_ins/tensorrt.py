@@ -171,7 +171,7 @@ class Context:
     def execute_async_v3(self, stream):
         driver = self.machine.driver
         assert driver.device == self.engine.device
-        assert bool(self.scratch) == self.config.is_user_managed
+        assert self.scratch and self.config.is_user_managed, "the context has scratch memory of its own"
         is_captured = driver.captured is not None
         assert self.is_warm or not is_captured, "captured before a first run at these shapes"
         if is_captured and self.plan.fault == "cannot be captured":
@@ -203,8 +203,7 @@ class Context:
             thread = threading.Thread(target=self.engine.runtime.error, args=["a kernel did not compile"])
             thread.start()
             thread.join()
-        if self.scratch:
-            view(*self.scratch)
+        view(*self.scratch)
         feed = {t.name: view(self.addresses[t.name], self.shapes[t.name], t.dtype) for t in plan.interface.inputs}
         plan.runs.append((self.profile, *self.shapes.values()))
         self.machine.clock += self.machine.seconds.get(plan.name, 1)
