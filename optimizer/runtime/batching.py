@@ -49,5 +49,13 @@ def batches_of_equal_work(lengths: Sequence[int], tokens: int, cores: int) -> li
     return [batch for batch in batches if batch]
 
 
+def keep_cores_busy(tokens_in_batches: Sequence[int], cores: int) -> bool:
+    """Whether the batches are best run side by side, each on the first core that is free."""
+    loads = [0] * cores  # a heap
+    for tokens in tokens_in_batches:
+        heapq.heapreplace(loads, loads[0] + tokens)
+    return cores > 1 and max(loads) <= _MOST_UNEVEN * sum(loads) / cores
+
+
 def _shortest_first(lengths: Sequence[int]) -> list[int]:
     return sorted((index for index, length in enumerate(lengths) if length), key=lengths.__getitem__)

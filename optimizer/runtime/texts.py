@@ -18,7 +18,7 @@ from ..options import Progress, silent
 from ..text.spec import TextSpec
 from ..text.tokenizing import Text, Tokenizer, Tokens
 from .backends.base import Backend
-from .batching import BatchLimits, batches_of_equal_work, batches_of_like_lengths
+from .batching import BatchLimits, batches_of_equal_work, batches_of_like_lengths, keep_cores_busy
 from .bucketing import free_axes_of
 
 # A chunk is tokenized and sorted as a whole. These bound the memory that it takes.
@@ -84,8 +84,9 @@ class TextRunner:
             done += sum(not row.ids for row in rows)
             batches = self._batches(rows)
             jobs = [[rows[index] for index in batch] for batch in batches]
+            side_by_side = keep_cores_busy([sum(len(row.ids) for row in job) for job in jobs], self._cores)
             # Closing it drops the jobs that have not started, as after Ctrl-C.
-            with contextlib.closing(self._map(lambda job: run(self._feed(job)), jobs)) as answers:
+            with contextlib.closing(self._map(lambda job: run(self._feed(job)), jobs, side_by_side)) as answers:
                 for batch, found in zip(batches, answers):
                     indices = [start + index for index in batch]
                     for name in outputs:
@@ -115,7 +116,7 @@ class TextRunner:
     def _feed(self, rows: list[Tokens]) -> dict[str, np.ndarray]:
         if (packing := self._interface.packing) is None:
             return self.padded(rows + rows[-1:] * ((self._rows or 0) - len(rows)))
-        feed = {CU_SEQLENS: np.cumsum([0, *(len(row.ids) for row in rows)])}
+        feed = {CU_SEQLENS: np.array([0, *itertools.accumulate(len(row.ids) for row in rows)], np.int32)}
         for spec in self._inputs:
             if spec.name != packing.dropped:
                 values = itertools.chain.from_iterable(row.values(self.spec.inputs[spec.name]) for row in rows)

@@ -32,8 +32,10 @@ class Backend:
         """Return the outputs that are not in `out`. If it `replays`, a buffer may hold only the first rows."""
         raise NotImplementedError
 
-    def map(self, work: Callable[[Job], Arrays], jobs: Sequence[Job]) -> Generator[Arrays, None, None]:
-        """Do independent jobs that each call `run`, in whichever way is fastest. The results keep their order."""
+    def map(
+        self, work: Callable[[Job], Arrays], jobs: Sequence[Job], side_by_side: bool
+    ) -> Generator[Arrays, None, None]:
+        """Do independent jobs that each call `run`, one after another or `jobs_at_once` at a time. Order is kept."""
         yield from map(work, jobs)
 
     def close(self) -> None:

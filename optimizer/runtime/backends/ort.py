@@ -110,9 +110,11 @@ class OnnxRuntime(Backend):
         options.add_external_initializers(list(self._weights), list(self._weights.values()))
         return onnxruntime_session(self._light, options, providers)
 
-    def map(self, work: Callable[[Job], Arrays], jobs: Sequence[Job]) -> Generator[Arrays, None, None]:
-        """On the CPU, jobs get a core each. Attention and the small ops do not spread well over several."""
-        if self.jobs_at_once == 1 or len(jobs) < self.jobs_at_once:
+    def map(
+        self, work: Callable[[Job], Arrays], jobs: Sequence[Job], side_by_side: bool
+    ) -> Generator[Arrays, None, None]:
+        """Side by side, jobs get a core each. Attention and the small ops do not spread well over several."""
+        if not (side_by_side and jobs):
             yield from map(work, jobs)
             return
         with self._lock:

@@ -10,7 +10,7 @@ import trtfuse
 from tests.support.compare import assert_close
 from tests.support.repositories import TEXTS, mean_embeddings, repository
 from trtfuse.onnx_model.cores import usable_cores
-from trtfuse.runtime.batching import batches_of_equal_work
+from trtfuse.runtime.batching import batches_of_equal_work, keep_cores_busy
 
 
 @pytest.fixture(scope="module")
@@ -66,3 +66,7 @@ def test_a_call_is_shared_among_the_cores_only_if_that_keeps_them_busy():
     assert len(batches_of_equal_work([200, 10, 10], 512, cores=2)) == 1
     assert len(batches_of_equal_work([10, 10], 512, cores=2)) == 1
     assert batches_of_equal_work([0, 0], 512, cores=2) == []
+    assert keep_cores_busy([70, 70], 2)
+    assert keep_cores_busy([1000] * 9, 2)
+    assert not keep_cores_busy([8000, 100, 100], 2)
+    assert not keep_cores_busy([1000, 1000], 8)
