@@ -1,13 +1,7 @@
 """Say in words how a result differs from its source: in the inputs that it takes, and in its outputs."""
 
-import onnx_graphsurgeon as gs
-
-from trtfuse.passes.ir.traversal import LAYOUTS, NORMS, is_op, kind_of, producer
-from trtfuse.passes.varlen.remove_padding import Removal
-from trtfuse.plugins.ops.base import Kind
-
 from ..formats.interface import Interface
-from .stages import Fused, Source
+from .stages import Source
 
 
 def assumptions_in_words(interface: Interface) -> list[str]:
@@ -32,22 +26,3 @@ def shape_notes(source: Source) -> list[str]:
     if has_bare_squeeze(source) and source.signature.axes:
         return ["the source has a Squeeze with no axes; the result keeps a dynamic axis even where its size is 1"]
     return []
-
-
-def padding_notes(fused: Fused, removal: Removal) -> list[str]:
-    """Call this before padding is removed."""
-    names = [
-        spec.name
-        for spec, output in zip(fused.interface.outputs, fused.graph.outputs)
-        if spec.name in fused.source.token_outputs and _holds_logits(output) and removal.reach.is_lost(output)
-    ]
-    where = "docs/variable-length.md shows how to mask"
-    return [f"padding holds zeros in {', '.join(names)}, so an argmax can land there; {where}"] if names else []
-
-
-def _holds_logits(output: gs.Tensor) -> bool:
-    """Whether a per-token output comes from a head, and is not the hidden states."""
-    while (node := producer(output, *LAYOUTS, "Cast")) is not None:
-        output = node.inputs[0]
-    node = producer(output)
-    return node is not None and not is_op(node, *NORMS) and kind_of(node) not in (Kind.NORM, Kind.EMBEDDING)

@@ -32,7 +32,7 @@ from ..onnx_model.empty_caches import with_empty_caches
 from ..onnx_model.light_model import LightModel
 from ..onnx_model.normalize import import_graph
 from ..options import Settings
-from .caveats import assumptions_in_words, padding_notes, shape_notes
+from .caveats import assumptions_in_words, shape_notes
 from .eight_bits import describe_quantization
 from .emit import export
 from .infer_interface import axis_limits, packed_interface, padded_interface, padded_signature, pads_again
@@ -143,18 +143,17 @@ def unpad(fused: Fused, settings: Settings) -> Unpadded:
     wants_packed = settings.pack_if_possible and fused.packs_by_default
     if isinstance(packable, Removal) and (settings.varlen == "packed" or wants_packed):
         interface = packed_interface(interface, packable, fused.source.token_outputs)
-        return Unpadded(fused, "packed", interface, _remove_padding(fused, packable))
+        _remove_padding(fused, packable)
+        return Unpadded(fused, "packed", interface)
     axes, assumes = free_axes(graph, packable.reach if isinstance(packable, Removal) else None)
     graph.signature.assumes |= assumes
-    notes = _remove_padding(fused, plan_removal(graph, packed_inputs=False)) if settings.varlen == "inside" else []
-    return Unpadded(fused, settings.varlen, replace(interface, free_axes=axes), notes)
+    if settings.varlen == "inside":
+        _remove_padding(fused, plan_removal(graph, packed_inputs=False))
+    return Unpadded(fused, settings.varlen, replace(interface, free_axes=axes))
 
 
-def _remove_padding(fused: Fused, removal: Removal) -> list[str]:
-    """Returns the notes for the report."""
-    notes = padding_notes(fused, removal)
+def _remove_padding(fused: Fused, removal: Removal) -> None:
     fused.passes.run(fused.graph, "remove-padding", functools.partial(remove_padding, removal=removal))
-    return notes
 
 
 def narrow(
@@ -222,7 +221,7 @@ def finish(narrowed: Narrowed, settings: Settings, *, packed_attention: bool = F
         kept_fp32=narrowed.kept_wide,
         ranges_from=narrowed.peaks.measured_on,
         passes=fused.passes.records,
-        notes=[*source.notes, *unpadded.notes, *shape_notes(source)],
+        notes=[*source.notes, *shape_notes(source)],
         explicit_biases=graph.explicit_biases,
         padded_again=graph.padded_again,
         pooling=source.pooling,

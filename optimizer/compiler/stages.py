@@ -3,7 +3,7 @@
 The graph is edited in place, so pass each of these on only once. `Source` does not hold the graph and stays valid.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from trtfuse.passes.analysis.tokens import Tokens
@@ -74,7 +74,6 @@ class Unpadded:
     fused: Fused
     varlen: str
     interface: Interface
-    notes: list[str] = field(default_factory=list)  # for the report
 
 
 class Peaks(NamedTuple):

@@ -1,7 +1,6 @@
 """Refuse the inputs for which a result is not known to equal its source."""
 
 import itertools
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from trtfuse.passes.ir.packing import CU_SEQLENS
 
 from ..errors import Error
-from ..formats.interface import TOKENS, Interface
+from ..formats.interface import Interface
 
 
 def without_empty_caches(interface: Interface, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -43,11 +42,7 @@ def enforce_real_columns(interface: Interface, real: np.ndarray, columns: Sequen
     for column in columns:
         if -real.shape[1] <= column < real.shape[1] and (rows := real.any(1) & ~real[:, column]).any():
             fault = f"the model pools at column {column}, which is padding in row {rows.argmax()}"
-            advice = "pad on the other side, or use varlen off"
-            if all({"seq", TOKENS}.isdisjoint(output.shape or ()) for output in interface.outputs):
-                raise Error(f"{fault}; {advice}")
-            # The per-token outputs are right, and may be all that the caller wants.
-            warnings.warn(f"{fault}, so that row's pooled outputs are not the source's; {advice}", stacklevel=5)
+            raise Error(f"{fault}; pad on the other side, or use varlen off")
 
 
 def first_tokens(interface: Interface, name: str, real: np.ndarray) -> list[int] | None:

@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 
 from trtfuse.errors import Unsupported
 from trtfuse.plugins.ops.attention import FusedAttention
-from trtfuse.plugins.ops.base import Role
+from trtfuse.plugins.ops.base import Kind, Role
 from trtfuse.plugins.ops.catalog import fused_op
 
 from ..analysis.masks import padding_of
@@ -23,12 +23,14 @@ from ..ir.graph import Graph, describe_writer, origin
 from ..ir.identity import IdentityMap
 from ..ir.packing import CU_SEQLENS, MAX_SEQLEN, Packing
 from ..ir.signature import BATCH, SEQ
+from ..ir.traversal import LAYOUTS, NORMS, is_op, kind_of, producer
 from .padded_again import padded_again
 from .repack import Repacking
 
 logger = logging.getLogger(__name__)
 
 CANNOT_PACK = "cannot remove padding from this model: "
+_LOGIT_FILL = -1e4  # it loses an argmax or a softmax over positions, and fp16 holds it
 
 
 class CannotPack(Unsupported):
@@ -42,7 +44,7 @@ class Removal:
     reach: Reach
     assumes: Assumptions
     packing: Packing | None  # if the inputs are to be packed
-    output_fills: list[list[float]]  # for each output that is to be packed: its values at padding. Else empty.
+    output_fills: list[list[float]]  # for each output, the values to put at its padding, if any
 
     @property
     def mixes_rows(self) -> bool:
@@ -78,7 +80,7 @@ def plan_removal(graph: Graph, packed_inputs: bool) -> Removal:
             raise Declined(reason)
         packing = packing_of(graph) if packed_inputs else None
         reach, assumes = reach_without_padding(graph, graph.signature.paddings[0], packed_inputs)
-        return Removal(reach, assumes, packing, [_output_fill(reach, x) if packing else [] for x in graph.outputs])
+        return Removal(reach, assumes, packing, [_output_fill(reach, x, packed_inputs) for x in graph.outputs])
     except Declined as reason:
         raise CannotPack(f"{CANNOT_PACK}{reason}") from None
 
@@ -88,7 +90,7 @@ def remove_padding(graph: Graph, removal: Removal) -> None:
     work = Repacking(graph, removal.reach, removal.packing)
     plans = _plan_nodes(graph, removal, work)
     graph.padded_again = padded_again(graph, plans)
-    work.apply(nodes, plans)
+    work.apply(nodes, plans, removal.output_fills)
     graph.signature.assumes |= removal.assumes
 
 
@@ -111,8 +113,13 @@ def _plan_nodes(graph: Graph, removal: Removal, work: Repacking) -> IdentityMap[
     return plans
 
 
-def _output_fill(reach: Reach, output: gs.Tensor) -> list[float]:
-    if tokens_of(reach.graph, output):
+def _output_fill(reach: Reach, output: gs.Tensor, is_packed: bool) -> list[float]:
+    tokens = tokens_of(reach.graph, output)
+    if tokens and tokens.dtype.kind not in "iub" and _holds_logits(output) and reach.is_lost(output):
+        return [_LOGIT_FILL]
+    if not is_packed:  # the graph still computes what the source sets there
+        return []
+    if tokens:
         if (fill := reach.output_fill(output)) is None:
             cause = f"{describe_writer(output)} gives an output values at padding that are not one fill"
             raise Declined(cause, "leave varlen off")
@@ -121,6 +128,15 @@ def _output_fill(reach: Reach, output: gs.Tensor) -> list[float]:
         cause = f"the output of {describe_writer(output)} grows with the sequence, but does not hold one row a token"
         raise Declined(cause, "leave varlen off")
     return []
+
+
+def _holds_logits(output: gs.Tensor) -> bool:
+    """Whether a per-token output comes from a head, and is neither the hidden states nor probabilities."""
+    while (node := producer(output, *LAYOUTS, "Cast")) is not None:
+        output = node.inputs[0]
+    if (node := producer(output)) is None or is_op(node, "Softmax", "Sigmoid"):
+        return False
+    return not is_op(node, *NORMS) and kind_of(node) not in (Kind.NORM, Kind.EMBEDDING)
 
 
 def packing_of(graph: Graph) -> Packing:

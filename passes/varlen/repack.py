@@ -36,7 +36,9 @@ class Repacking:
         max_seqlen = gs.Variable(MAX_SEQLEN, np.dtype("int32"), ["longest"])
         self.rows = Rows(graph, cu_seqlens, max_seqlen, self.inputs[next(iter(packing.orders))])
 
-    def apply(self, nodes: list[gs.Node], plans: IdentityMap[gs.Node, PackedRewrite]) -> None:
+    def apply(
+        self, nodes: list[gs.Node], plans: IdentityMap[gs.Node, PackedRewrite], output_fills: list[list[float]]
+    ) -> None:
         """New nodes are built beside the old, which the probes still describe. Readers are moved over at the end."""
         graph = self.graph
         graph.forget_duplicates()
@@ -54,6 +56,8 @@ class Repacking:
         graph.scope = "trtfuse"
         if self.packing:
             graph.outputs = [self._pack(t, tokens) if (tokens := tokens_of(graph, t)) else t for t in graph.outputs]
+        else:
+            graph.outputs = [self._fill(t, *fill) if fill else t for t, fill in zip(graph.outputs, output_fills)]
         for old, new in swaps:
             graph.replace(old, new)
         if self.packing:
@@ -110,10 +114,17 @@ class Repacking:
         return None
 
     def _pad(self, packed: gs.Tensor, tokens: Tokens, fill: float) -> gs.Tensor:
-        graph, real = self.graph, self.rows.real
-        if tokens.rest:
-            real = graph.add("Unsqueeze", real, list(range(2, len(tokens.order))))
-        return self._in_order(fill_padding(graph, real, self.rows.pad(packed), tokens.dtype, fill), tokens)
+        filled = fill_padding(self.graph, self._real(tokens), self.rows.pad(packed), tokens.dtype, fill)
+        return self._in_order(filled, tokens)
+
+    def _fill(self, padded: gs.Tensor, fill: float) -> gs.Tensor:
+        tokens = self._tokens(padded)
+        return fill_padding(self.graph, self._in_order(self._real(tokens), tokens), padded, tokens.dtype, fill)
+
+    def _real(self, tokens: Tokens) -> gs.Tensor:
+        """bool [batch, seq, 1, ...], of the rank that `tokens` has."""
+        real = self.rows.real
+        return self.graph.add("Unsqueeze", real, list(range(2, len(tokens.order)))) if tokens.rest else real
 
     def _in_order(self, by_token: gs.Tensor, tokens: Tokens) -> gs.Tensor:
         return transpose(self.graph, by_token, np.argsort(tokens.order).tolist())

@@ -135,10 +135,26 @@ def test_padding_that_is_set_by_position_stays_inside_and_is_not_packed():
         trtfuse.optimize(source, varlen="packed")
 
 
-def test_zeros_in_logits_are_noted_and_those_in_hidden_states_are_not():
-    (note,) = trtfuse.optimize(custom(head=lambda m, x: m.logits(x)), varlen="packed").report.notes
-    assert "zeros in out, so an argmax can land there" in note
-    assert not trtfuse.optimize(custom(), varlen="packed").report.notes
+@pytest.mark.parametrize("varlen", ["inside", "packed"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_padding_never_wins_an_argmax_of_logits(varlen, axis):
+    def negative_logits(m, x):
+        logits = m.op("Sub", m.logits(x), 50.0)
+        return logits if axis else m.op("Transpose", logits)
+
+    source = custom(head=negative_logits)
+    inputs, real = unseen_inputs(source)
+    want, got = run(source, inputs)["out"], trtfuse.load(trtfuse.optimize(source, varlen=varlen)).run(inputs)["out"]
+    real = real if axis else real.T
+    assert (got[~real] == -1e4).all()
+    assert (got.argmax(axis) == np.where(real, want, -np.inf).argmax(axis)).all()
+
+
+@pytest.mark.parametrize("head", [lambda m, x: x, lambda m, x: m.op("Softmax", x)])
+def test_hidden_states_and_probabilities_have_zeros_at_padding(head):
+    source = custom(head=head)
+    inputs, real = unseen_inputs(source)
+    assert not trtfuse.load(trtfuse.optimize(source, varlen="packed", verify=False)).run(inputs)["out"][~real].any()
 
 
 @pytest.mark.parametrize("target", ["plugin", "native"])
@@ -211,7 +227,7 @@ def test_an_empty_row_is_refused_where_the_source_would_read_its_neighbour():
             trtfuse.load(trtfuse.optimize(source, varlen=varlen)).run(inputs)
 
 
-def test_pooling_a_padded_column_is_refused_or_warned_of():
+def test_pooling_a_padded_column_is_refused_even_beside_a_per_token_output():
     source = custom(head=first)
     inputs, _ = unseen_inputs(source, padding="left")
     with pytest.raises(trtfuse.Error, match="pools at column 0, which is padding in row 1"):
@@ -219,7 +235,7 @@ def test_pooling_a_padded_column_is_refused_or_warned_of():
     states = next(node.input[0] for node in reversed(source.graph.node) if node.op_type == "Gather")
     source.graph.output.add().CopyFrom(custom().graph.output[0])
     source.graph.output[1].name = states
-    with pytest.warns(UserWarning, match="pooled outputs are not the source's"):
+    with pytest.raises(trtfuse.Error, match="pools at column 0"):
         trtfuse.load(trtfuse.optimize(source, varlen="inside")).run(inputs)
 
 
