@@ -6,11 +6,12 @@ from dataclasses import replace
 
 from .building.write import write_engine
 from .compiler.explain import Explanation, explain_model
+from .defaults import read_with_defaults
 from .files import PathLike
 from .formats.report import Verification
 from .onnx_model.read import Model
-from .optimizing.optimize import optimize_model
-from .options import Progress, Ranges, Settings, Target, TrtexecShapes, UserPass, require_choice, silent
+from .optimizing.optimize import optimize_graph
+from .options import Precision, Progress, Ranges, Settings, Target, TrtexecShapes, UserPass, require_choice, silent
 from .pooling import read_with_pooling
 from .result import Result
 from .runtime.backends import open_backend
@@ -20,10 +21,12 @@ from .verification.stored import verify_stored
 def optimize(
     model: Model,
     precision: str | None = None,
-    varlen: str = "off",
+    varlen: str | None = None,
     target: str = "plugin",
     *,
     pooling: str | None = None,
+    normalize: bool = False,
+    max_length: int | None = None,
     quantize: str | None = None,
     seq: Ranges = None,
     jit: bool = False,
@@ -44,9 +47,15 @@ def optimize(
             `torch.onnx.ONNXProgram` or a `Result`. It is never modified. A checkpoint with no ONNX file is exported.
         precision: "fp32", "fp16" or "bf16". None keeps the source's.
         varlen: "off" keeps the padding, "inside" removes it within the graph, and "packed" takes packed inputs.
+            "auto" is "packed" if that works, and otherwise "off". None is "auto" for a checkpoint, which is a folder
+            or a Hugging Face id with a tokenizer, and "off" for an ONNX file or object.
         target: "plugin" keeps the fused ops, and "native" lowers them to standard ops.
         pooling: Make `sentence_embedding` the only output: "mean", "cls", "last", "max", or "auto" to follow the
-            repository's sentence-transformers modules. None keeps the outputs.
+            repository's sentence-transformers modules. "none" keeps the outputs. None is "auto" for a checkpoint that
+            has such modules, and otherwise "none".
+        normalize: Bring the pooled vectors to length 1, in the graph.
+        max_length: The number of tokens that texts are truncated to, at most the largest `seq`. None is the
+            checkpoint's own limit.
         quantize: "int8" or "fp8" puts the layers' projections in 8 bits. The rest follows `precision`.
         seq: Sequence lengths, as "MIN:OPT:MAX" or a tuple. Give it if you need more than 512 tokens.
         jit: Launch the plugins from Python, instead of embedding their kernels in the engine.
@@ -70,18 +79,21 @@ def optimize(
         Error: The model or an argument is invalid.
     """
     require_choice("target", target, Target)
-    settings = Settings.from_arguments(locals())
-    return optimize_model(read_with_pooling(model, settings), settings).result
+    if precision is not None:
+        require_choice("precision", precision, Precision)
+    return optimize_graph(*read_with_defaults(model, Settings.from_arguments(locals())))
 
 
 def build(
     model: Model,
     output: PathLike,
-    precision: str | None = "fp16",
-    varlen: str = "off",
+    precision: str | None = "auto",
+    varlen: str | None = None,
     target: str | None = None,
     *,
     pooling: str | None = None,
+    normalize: bool = False,
+    max_length: int | None = None,
     quantize: str | None = None,
     batch: Ranges = None,
     seq: Ranges = None,
@@ -108,9 +120,9 @@ def build(
     Args:
         model: The source, in any form that `optimize` takes.
         output: The engine file. Its metadata goes beside it, in `<output>.json`.
-        precision: "fp32", "fp16" or "bf16". None keeps the source's.
-        varlen: "off", "inside" or "packed", as in `optimize`.
-        target: "plugin", "native", or "fastest" to time each on this GPU. None takes the first that works.
+        precision: "fp32", "fp16" or "bf16", or "auto" for the fastest of them that verifies. None keeps the source's.
+        varlen: "auto", "off", "inside" or "packed", as in `optimize`.
+        target: "native", "plugin", or "fastest" to time the native and the plain engines on this GPU. None is "native".
         batch: Batch sizes, as "MIN:OPT:MAX" or a tuple. A list of them gives several profiles.
         seq: Sequence lengths, in the same form.
         tokens: Tokens in a packed batch, in the same form. The default is batch times seq.
@@ -120,7 +132,7 @@ def build(
         gpus: The GPUs for TensorRT-RTX to build for, such as `["sm_89"]`.
         workspace: The builder's limit on scratch memory, in bytes or as a size such as "2G".
         timing_cache: A file in which full TensorRT keeps its timings between builds.
-        pooling, quantize, jit, verify, tolerance, samples: As in `optimize`.
+        pooling, normalize, max_length, quantize, jit, verify, tolerance, samples: As in `optimize`.
         keep_fp32, skip, before, after, dump, progress: As in `optimize`.
 
     Returns:
@@ -132,8 +144,8 @@ def build(
         Unsupported: The model or this machine cannot have what was asked for.
         Error: The model or an argument is invalid.
     """
-    settings = Settings.from_arguments(locals(), target=target or None)
-    return write_engine(read_with_pooling(model, settings), output, settings)
+    source, settings = read_with_defaults(model, Settings.from_arguments(locals(), target=target or None))
+    return write_engine(source, output, settings)
 
 
 def verify(
@@ -151,7 +163,8 @@ def verify(
         source: The original model, in any form that `optimize` takes.
         result: A fused model, an engine file or a `Result`, as in `load`.
         runtime: "onnxruntime", "kernels" or "tensorrt". The default is as in `load`.
-        pooling: The head to give the source, as in `optimize`. None takes the one that the result records.
+        pooling: The head to give the source, as in `optimize`. None takes the one that the result records. Its
+            vectors are normalized if the result was made with `normalize`.
         samples: Your own inputs, as a text, JSON Lines or `.npz` file, to try besides the generated ones.
         tolerance: As in `optimize`.
 
@@ -163,7 +176,8 @@ def verify(
     """
     settings = Settings.from_arguments(locals())
     with contextlib.closing(open_backend(result, runtime, exact=True)) as backend:
-        settings = replace(settings, pooling=pooling or backend.metadata.pooling)
+        pooling = pooling or backend.metadata.pooling or "none"
+        settings = replace(settings, pooling=pooling, normalize=backend.metadata.normalize and pooling != "none")
         return verify_stored(read_with_pooling(source, settings), backend, settings)
 
 
@@ -181,7 +195,8 @@ def explain(
 
     Args:
         model: The source, in any form that `optimize` takes.
-        pooling, skip, before, after: As in `optimize`.
+        pooling: As in `optimize`, but None keeps the outputs of any source.
+        skip, before, after: As in `optimize`.
 
     Returns:
         The `layers` and the `report`. Print it to get the text of `trtfuse explain`.

@@ -23,7 +23,7 @@ from .files import PathLike, json_bytes, require_writable, write_bytes
 from .formats.report import Report
 from .onnx_model.light_model import LightModel
 from .onnx_model.read import Model
-from .optimizing.optimize import optimize_model
+from .optimizing.optimize import optimize_graph
 from .options import Settings, UserPass
 from .pooling import read_with_pooling
 from .text_files import parse_json, read_text
@@ -90,7 +90,8 @@ def check(
         expect: A counts file, or a mapping such as `{"FusedAttention": 12}`. A family left out is not checked.
         update: Write the counts that were found into the counts file, and do not fail on them.
         varlen: With "packed" or "inside", also fail if padding cannot be removed in that way.
-        pooling, verify, tolerance, before, after: As in `optimize`.
+        pooling: As in `optimize`, but None keeps the outputs of any source.
+        verify, tolerance, before, after: As in `optimize`.
 
     Returns:
         The report, with the counts that were found.
@@ -99,7 +100,7 @@ def check(
         CheckFailed: A count fell, padding cannot be removed, or the result differs from the source. A count that
             fell only because more was fused is no failure.
     """
-    comparison = compare_counts(model, expect, Settings.from_arguments(locals()), update=update)
+    comparison = compare_counts(model, expect, Settings.from_arguments(locals(), varlen=varlen or "off"), update=update)
     if comparison.failed:
         lines = [comparison.packing_lost] if comparison.packing_lost else []
         lines += [*map(comparison.change, comparison.drops), *map(str, comparison.missed)]
@@ -122,9 +123,9 @@ def compare_counts(
     if update and not isinstance(expect, Mapping):
         require_writable(expect, *source.paths)
     try:
-        report, packing_lost = optimize_model(source, settings).result.report, None
+        report, packing_lost = optimize_graph(source, settings).report, None
     except CannotPack as error:
-        report, packing_lost = optimize_model(source, replace(settings, varlen="off")).result.report, str(error)
+        report, packing_lost = optimize_graph(source, replace(settings, varlen="off")).report, str(error)
     if update and not isinstance(expect, Mapping) and expected != report.counts:
         write_bytes(expect, json_bytes(report.counts))
     comparison = Comparison(expected, report, update, packing_lost)

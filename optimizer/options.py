@@ -11,9 +11,11 @@ from .files import PathLike
 
 Precision = Literal["fp32", "fp16", "bf16"]
 Varlen = Literal["off", "inside", "packed"]
+AskedVarlen = Literal["auto", "off", "inside", "packed"]
 Target = Literal["plugin", "native"]
 BuildTarget = Literal["plugin", "native", "fastest"]
 Pooling = Literal["auto", "mean", "cls", "last", "max"]
+AskedPooling = Literal["auto", "none", "mean", "cls", "last", "max"]
 Quantize = Literal["int8", "fp8"]
 Runtime = Literal["onnxruntime", "kernels", "tensorrt"]
 ServerBackend = Literal["tensorrt", "python"]
@@ -33,11 +35,13 @@ class Settings:
     """Each field is the argument of that name in `trtfuse.optimize`, `build` or `deploy`, where it is documented."""
 
     # The graph
-    precision: str | None = None  # None keeps the source's
-    varlen: str = "off"
-    pack_if_possible: bool = False  # try varlen "packed" first. It is what `deploy` does when it is given no varlen.
+    precision: str | None = None  # None keeps the source's. For an engine, "auto" is the fastest that verifies.
+    searches_briefly: bool = False  # for nodes to keep in fp32, since "auto" has other precisions to try
+    varlen: str | None = "off"  # `read_with_defaults` replaces None with the default for the source
     target: str | None = None  # None is "plugin" for a graph, and the first that works for an engine
     pooling: str | None = None
+    normalize: bool = False
+    max_length: int | None = None
     quantize: str | None = None
     jit: bool = False
     keep_fp32: Collection[str] = ()
@@ -75,13 +79,18 @@ class Settings:
         for name in ("keep_fp32", "skip", "before", "after"):
             object.__setattr__(self, name, _as_tuple(getattr(self, name)))
         object.__setattr__(self, "workspace", _parse_workspace(self.workspace))
-        if self.precision is not None:
+        if self.precision not in (None, "auto"):
             require_choice("precision", self.precision, Precision)
-        require_choice("varlen", self.varlen, Varlen)
+        if self.varlen is not None:
+            require_choice("varlen", self.varlen, AskedVarlen)
         if self.target is not None:
             require_choice("target", self.target, BuildTarget)
         if self.pooling is not None:
-            require_choice("pooling", self.pooling, Pooling)
+            require_choice("pooling", self.pooling, AskedPooling)
+        if not isinstance(self.normalize, bool):
+            raise Error(f"normalize must be True or False, not {self.normalize!r}")
+        if self.max_length is not None:
+            object.__setattr__(self, "max_length", _checked_max_length(self.max_length))
         if self.quantize is not None:
             require_choice("quantize", self.quantize, Quantize)
         if self.tolerance is not None:
@@ -107,6 +116,12 @@ def _checked_tolerance(tolerance: object) -> float:
             f"tolerance is a fraction of an output's range, above 0 and below 1 such as 0.05, not {tolerance!r}"
         )
     return float(tolerance)
+
+
+def _checked_max_length(length: object) -> int:
+    if isinstance(length, bool) or not isinstance(length, numbers.Integral) or int(length) < 1:
+        raise Error(f"max-length is a whole number of tokens, above 0 such as 256, not {length!r}")
+    return int(length)
 
 
 def _parse_workspace(size: str | int | None) -> int | None:

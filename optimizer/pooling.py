@@ -11,7 +11,7 @@ from trtfuse.passes.ir.signature import Padding
 from .checkpoints.configs import is_embedder
 from .checkpoints.named import read_named, repository_of
 from .checkpoints.pooling_graph import EMBEDDING, with_head
-from .checkpoints.pooling_modules import Head, read_head
+from .checkpoints.pooling_modules import Head, Normalize, read_head
 from .checkpoints.repository import Repository
 from .compiler.pipeline import fuse
 from .errors import Error, Unsupported
@@ -24,16 +24,27 @@ from .result import read_source
 _STATES, _MASK = ("last_hidden_state", "token_embeddings"), "attention_mask"
 
 
-def read_with_pooling(model: Model, settings: Settings) -> LightModel:
-    pooling = settings.pooling
-    if not isinstance(model, str | os.PathLike):
-        return _pooled(read_source(model), pooling, None) if pooling else read_source(model)
-    repository = repository_of(model)
-    source = read_named(model, repository, pooling is not None, settings.progress)
-    if pooling:
-        return _pooled(source, pooling, repository)
+def read_with_pooling(model: Model, settings: Settings, repository: Repository | None = None) -> LightModel:
+    """`repository` is that of `model`, if it is open already."""
+    pooling = None if settings.pooling == "none" else settings.pooling
+    if isinstance(model, str | os.PathLike):
+        repository = repository or repository_of(model)
+        source = read_named(model, repository, pooling is not None, settings.progress)
+    else:
+        source = read_source(model)
+    if pooling is None:
+        return without_pooling(source, repository, settings)
+    return with_pooling(source, pooling, repository, settings.normalize)
+
+
+def without_pooling(source: LightModel, repository: Repository | None, settings: Settings) -> LightModel:
+    """The source as it is. Unless the user declined pooling, a note says where it would apply."""
+    if settings.normalize:
+        if not (earlier := read_metadata(source.proto)) or not earlier.pooling:
+            raise Error("normalize applies to pooled vectors; give --pooling mean, cls, last or max with it")
+        return with_pooling(source, earlier.pooling, repository, normalize=True)
     outputs = [info.name for info in source.proto.graph.output]
-    if EMBEDDING not in outputs and any(name in _STATES for name in outputs):
+    if repository and settings.pooling is None and EMBEDDING not in outputs and set(outputs) & set(_STATES):
         with contextlib.suppress(Error):  # files that are not needed cannot fail the run
             mode = "auto" if is_embedder(repository) else "mean, cls, last or max"
             source.notes.append(
@@ -42,19 +53,22 @@ def read_with_pooling(model: Model, settings: Settings) -> LightModel:
     return source
 
 
-def _pooled(source: LightModel, pooling: str, repository: Repository | None) -> LightModel:
+def with_pooling(source: LightModel, pooling: str, repository: Repository | None, normalize: bool) -> LightModel:
     if earlier := read_metadata(source.proto):
-        if earlier.pooling == pooling:
+        if earlier.pooling == pooling and (earlier.normalize or not normalize):
             return source
-        raise Unsupported("this model is optimized already, and pooling joins a graph before that; give its source")
+        step = "normalize" if earlier.pooling == pooling else "pooling"
+        raise Unsupported(f"this model is optimized already, and {step} joins a graph before that; give its source")
     if pooling == "auto" and repository is None:
         raise Error("pooling auto follows a repository's modules; give its folder or id, or mean, cls, last or max")
     head = read_head(repository) if pooling == "auto" and repository else Head([pooling])
+    if normalize and not (head.steps and isinstance(head.steps[-1], Normalize)):
+        head = replace(head, steps=[*head.steps, Normalize()])
     text = source.text and replace(source.text, pools_prompt=head.pools_prompt, pads_on_left=False)
     if text:
         text.prompt()  # raises if the default prompt is one that cannot be pooled
     model = with_head(source, head, *(_by_usual_names(source) or _by_analysis(source)))
-    return replace(model, text=text, pooling=pooling, is_for_text=True)
+    return replace(model, text=text, pooling=pooling, normalize=normalize, is_for_text=True)
 
 
 def _by_usual_names(source: LightModel) -> tuple[str, list[int], int, Padding] | None:

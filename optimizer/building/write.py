@@ -12,6 +12,8 @@ from ..formats.engine_metadata import metadata_path
 from ..formats.profiles import for_whole_texts
 from ..onnx_model.light_model import LightModel
 from ..onnx_model.quantizers import Quantizers, integer_op, uses_fp8
+from ..optimizing.precision_fallback import in_fastest_precision
+from ..optimizing.varlen_fallback import packed_if_possible
 from ..options import Settings
 from ..result import Result
 from ..verification.eight_bits import START_FROM_FLOAT
@@ -39,21 +41,30 @@ def toolchain_for(source: LightModel, settings: Settings, toolchain: Toolchain) 
     return toolchain
 
 
-def write_engine(source: LightModel, output: PathLike, settings: Settings, *, races_plugins: bool = True) -> Result:
-    """Write the engine and its metadata. Without `races_plugins`, target "fastest" leaves the plugin engine out."""
+def write_engine(source: LightModel, output: PathLike, settings: Settings) -> Result:
+    """Write the engine and its metadata, in the precision and with the padding that "auto" settles on."""
+    for path in (output, metadata_path(output)):
+        require_writable(path, *source.paths, settings.timing_cache, settings.samples)
+    return packed_if_possible(source, settings, lambda own: write_in_fastest_precision(source, output, own))
+
+
+def write_in_fastest_precision(source: LightModel, output: PathLike, settings: Settings) -> Result:
+    """The same, for a caller that falls back to padding itself."""
+    return in_fastest_precision(source, settings, lambda own: _write(source, output, own))
+
+
+def _write(source: LightModel, output: PathLike, settings: Settings) -> Result:
     settings = for_whole_texts(settings, source.default_length)
     toolchain = toolchain_for(source, settings, find_toolchain(parse_gpus(settings.gpus)))
     timing_cache = settings.timing_cache
     target = settings.target or ("plugin" if settings.jit else None)
     require_buildable(toolchain, target)
-    for path in (output, metadata_path(output)):
-        require_writable(path, *source.paths, timing_cache, settings.samples)
     timings = _read_timings(timing_cache, source) if toolchain.distribution == FULL else None  # RTX times nothing
     with tempfile.TemporaryDirectory(prefix="trtfuse-") as folder:
         candidates = Candidates(
             source=source, settings=settings, toolchain=toolchain, folder=Path(folder), timings=timings
         )
-        built = fastest(candidates, races_plugins) if target == "fastest" else first_that_works(candidates, target)
+        built = fastest(candidates) if target == "fastest" else first_that_works(candidates, target)
         with replacing(metadata_path(output)) as sidecar, replacing(output) as engine:
             shutil.move(built.path, engine)
             shutil.move(metadata_path(built.path), sidecar)

@@ -18,7 +18,7 @@ Name = str | os.PathLike[str]
 
 
 def repository_of(name: Name) -> Repository:
-    return repository_around(Path(name)) if _is_file(name) else open_repository(name)
+    return repository_around(Path(name)) if is_file(name) else open_repository(name)
 
 
 def locate(name: Name, encoder_only: bool = False) -> Path:
@@ -43,13 +43,13 @@ def read_named(name: Name, repository: Repository, pools: bool = False, progress
     return model
 
 
-def _is_file(name: Name) -> bool:
+def is_file(name: Name) -> bool:
     return os.path.exists(name) and not os.path.isdir(name)
 
 
 def _find(name: Name, repository: Repository, encoder_only: bool, progress: Progress) -> tuple[Path, Repository | None]:
     """The ONNX file, and the export's folder if it is one."""
-    if file := Path(name) if _is_file(name) else repository.onnx_file():
+    if file := Path(name) if is_file(name) else repository.onnx_file():
         return file, None
     export = exported(repository, encoder_only or is_embedder(repository), progress)
     return export.path("model.onnx"), export

@@ -75,7 +75,7 @@ def read_head(repository: Repository) -> Head:
         if module.kind not in known:
             raise Unsupported(f"{repository} has the module {module.type!r}, where trtfuse knows {', '.join(known)}")
     if len(modules) < 2:
-        raise Error(f"{repository} has no Pooling among its modules; {advice}")
+        raise Unsupported(f"{repository} has no Pooling among its modules; {advice}")
     modes, pools_prompt = _pooling(repository, modules[1])
     steps = [_step(repository, module) for module in modules[2:]]
     if width := pipeline_config(repository).truncate_dim:

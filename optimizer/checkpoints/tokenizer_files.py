@@ -12,6 +12,12 @@ from .configs import ModelConfig, TokenizerConfig, pipeline_config, transformer_
 from .repository import Repository
 
 _NO_LIMIT = 10**9  # transformers writes 1e30 where a tokenizer has none
+_USUAL_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
+
+
+def has_tokenizer(repository: Repository) -> bool:
+    """Whether it has one in any form, even one that trtfuse cannot read. SentencePiece's ends in .model."""
+    return any(name in _USUAL_FILES or name.endswith(".model") for name in repository.names_in())
 
 
 def read_text_spec(repository: Repository, exported: Repository | None = None) -> TextSpec | None:

@@ -36,18 +36,25 @@ def options(
     """
 
 
-def _read(model: str, settings: Settings, writes: list[str | None], reads: str | None = None) -> Any:
-    """Read the model, and check that no output would overwrite an input or another output."""
+def _read(
+    model: str, settings: Settings, writes: list[str | None], reads: str | None = None, *, has_defaults: bool = True
+) -> tuple[Any, Settings]:
+    """Read the model, and check that no output would overwrite an input or another output.
+
+    With `has_defaults`, a checkpoint gets its own. The settings that come back have them.
+    """
+    from ..defaults import read_with_defaults
     from ..pooling import read_with_pooling
 
     paths = [path for path in writes if path is not None]
     for index, path in enumerate(paths):  # before an export takes its time
         require_writable(path, reads, *paths[:index])
     with progress_bar() as progress:
-        source = read_with_pooling(model, replace(settings, progress=progress))
+        shown = replace(settings, progress=progress)
+        source, shown = read_with_defaults(model, shown) if has_defaults else (read_with_pooling(model, shown), shown)
     for path in paths:
         require_writable(path, *source.paths)
-    return source
+    return source, replace(shown, progress=settings.progress)
 
 
 def _settings(arguments: Mapping[str, Any], **overrides: Any) -> Settings:
@@ -69,9 +76,11 @@ def build(
     model: flags.Model,
     output: flags.Output,
     precision: flags.Precision = None,
-    varlen: flags.Varlen = "off",
+    varlen: flags.Varlen = None,
     target: flags.BuildTarget = None,
     pooling: flags.Pooling = None,
+    normalize: flags.Normalize = False,
+    max_length: flags.MaxLength = None,
     quantize: flags.Quantize = None,
     batch: flags.Batch = None,
     seq: flags.Seq = None,
@@ -95,8 +104,8 @@ def build(
     """Optimize, verify, and build a TensorRT engine."""
     from ..building.write import write_engine
 
-    settings = _settings(locals(), precision=precision or "fp16")
-    source = _read(model, settings, [output, f"{output}.json", report, timing_cache], samples)
+    settings = _settings(locals(), precision=precision or "auto", varlen=varlen)
+    source, settings = _read(model, settings, [output, f"{output}.json", report, timing_cache], samples)
     with progress_bar() as progress:
         result = write_engine(source, output, replace(settings, progress=progress))
     _finish(result, output, report)
@@ -109,9 +118,11 @@ def optimize(
     model: flags.Model,
     output: flags.Output,
     precision: flags.Precision = None,
-    varlen: flags.Varlen = "off",
+    varlen: flags.Varlen = None,
     target: flags.Target = None,
     pooling: flags.Pooling = None,
+    normalize: flags.Normalize = False,
+    max_length: flags.MaxLength = None,
     quantize: flags.Quantize = None,
     seq: flags.Seq = None,
     jit: flags.Jit = False,
@@ -125,12 +136,11 @@ def optimize(
     verbose: flags.Verbose = False,
 ) -> None:
     """Optimize and verify, and stop at the ONNX graph."""
-    from ..optimizing.optimize import optimize_model
+    from ..optimizing.optimize import optimize_graph
 
-    settings = _settings(locals())
-    source = _read(model, settings, [output, report], samples)
+    source, settings = _read(model, _settings(locals(), varlen=varlen), [output, report], samples)
     with progress_bar() as progress:
-        result = optimize_model(source, replace(settings, progress=progress)).result
+        result = optimize_graph(source, replace(settings, progress=progress))
         result.save(output)
     _finish(result, output, report)
 
@@ -141,7 +151,7 @@ def check(
     expect: flags.Expect,
     update: flags.Update = False,
     varlen: flags.CheckedVarlen = "off",
-    pooling: flags.Pooling = None,
+    pooling: flags.CheckedPooling = None,
     report: flags.Report = None,
     tolerance: flags.Tolerance = None,
     no_verify: flags.NoVerify = False,
@@ -152,10 +162,8 @@ def check(
     from .github_actions import report_to_actions
     from .summary import say_comparison
 
-    settings = _settings(locals())
-    comparison = compare_counts(
-        _read(model, settings, [report], expect), expect, replace(settings, pooling=None), update=update
-    )
+    source, settings = _read(model, _settings(locals()), [report], expect, has_defaults=False)
+    comparison = compare_counts(source, expect, replace(settings, pooling=None), update=update)
     if report is not None:
         comparison.report.save(report)
     say_comparison(comparison, expect)
@@ -167,7 +175,7 @@ def check(
 def explain(
     model: flags.Model,
     html: flags.Html = None,
-    pooling: flags.Pooling = None,
+    pooling: flags.CheckedPooling = None,
     skip: flags.Skip = None,
     report: flags.Report = None,
     verbose: flags.Verbose = False,
@@ -176,7 +184,8 @@ def explain(
     from .html_report import page
     from .summary import say_explanation
 
-    explanation = trtfuse.explain(_read(model, Settings(pooling=pooling), [html, report]), skip=skip or ())
+    source, _ = _read(model, Settings(pooling=pooling), [html, report], has_defaults=False)
+    explanation = trtfuse.explain(source, skip=skip or ())
     if html is not None:
         write_bytes(html, page(Path(model).name, explanation.layers, explanation.report).encode())
     if report is not None:
@@ -189,7 +198,7 @@ def verify(
     source: flags.Model,
     result: Annotated[str, typer.Argument(help="A fused ONNX file or an engine.")],
     runtime: flags.Runtime = None,
-    pooling: flags.Pooling = None,
+    pooling: flags.CheckedPooling = None,
     samples: flags.Samples = None,
     tolerance: flags.Tolerance = None,
     verbose: flags.Verbose = False,
@@ -208,8 +217,10 @@ def verify(
 def bench(
     model: flags.Model,
     precision: flags.Precision = None,
-    varlen: flags.Varlen = "off",
+    varlen: flags.Varlen = None,
     pooling: flags.Pooling = None,
+    normalize: flags.Normalize = False,
+    max_length: flags.MaxLength = None,
     quantize: flags.Quantize = None,
     batch: flags.Batch = None,
     seq: flags.Seq = None,
@@ -223,8 +234,7 @@ def bench(
     from ..bench import compare_speed
     from .summary import say_race
 
-    settings = _settings(locals())
-    source = _read(model, settings, [report], samples)
+    source, settings = _read(model, _settings(locals(), varlen=varlen), [report], samples)
     with progress_bar() as progress:
         found = compare_speed(source, replace(settings, progress=progress), runs)
     if report is not None:
@@ -239,9 +249,11 @@ def deploy(
     name: flags.Name = None,
     backend: flags.Backend = None,
     precision: flags.Precision = None,
-    varlen: flags.AnyVarlen = None,
+    varlen: flags.ServedVarlen = None,
     target: flags.BuildTarget = None,
     pooling: flags.Pooling = None,
+    normalize: flags.Normalize = False,
+    max_length: flags.MaxLength = None,
     quantize: flags.Quantize = None,
     gpus: flags.Gpus = None,
     batch: flags.Batch = None,
@@ -255,11 +267,11 @@ def deploy(
     verbose: flags.Verbose = False,
 ) -> None:
     """Write a model repository for Triton Inference Server."""
-    from ..serving.repository import default_name, write_repository
+    from ..serving.repository import default_name, default_varlen, write_repository
 
-    settings = _settings(locals(), varlen=varlen or "off", pack_if_possible=varlen is None)
-    source, name = _read(model, settings, [report], samples), name or default_name(model)
+    source, settings = _read(model, _settings(locals(), varlen=varlen or default_varlen(backend)), [report], samples)
+    name, backend = name or default_name(model), backend or "python"
     with progress_bar() as progress:
-        result, chosen = write_repository(source, output, name, backend, replace(settings, progress=progress))
+        result = write_repository(source, output, name, backend, replace(settings, progress=progress))
     _finish(result, str(Path(output) / name), report)
-    say(f"Serve {name!r} on the {chosen} backend with: tritonserver --model-repository {output}")
+    say(f"Serve {name!r} on the {backend} backend with: tritonserver --model-repository {output}")

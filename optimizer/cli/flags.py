@@ -15,25 +15,36 @@ def _option(*names: str, help: str, metavar: str | None = None) -> Any:
 _RANGE = "MIN:OPT:MAX"
 Model = Annotated[str, typer.Argument(help="An ONNX file, a model's folder, or a Hugging Face id.")]
 Output = Annotated[str, _option("--output", "-o", help="Where to write.", metavar="PATH")]
-Precision = Annotated[options.Precision | None, _option(help="Default: fp16 for an engine, else as the source.")]
-Varlen = Annotated[
-    options.Varlen, _option(help="Remove padding inside the graph, or take packed inputs. Default: off.")
+Precision = Annotated[
+    options.Precision | None, _option(help="Default: for an engine the fastest that verifies, else as the source.")
 ]
-AnyVarlen = Annotated[options.Varlen | None, _option(help="Default: packed, where the model allows it.")]
+Varlen = Annotated[
+    options.AskedVarlen | None,
+    _option(help="How to remove padding; auto packs if the model allows it. Default: auto for a checkpoint, else off."),
+]
+ServedVarlen = Annotated[
+    options.AskedVarlen | None,
+    _option(help="How to remove padding; auto packs if the model allows it. Default: auto, but off for tensorrt."),
+]
 Target = Annotated[options.Target | None, _option(help="Our kernels as plugins, or standard ops only.")]
 BuildTarget = Annotated[
     options.BuildTarget | None,
-    _option(help="Our kernels as plugins, standard ops only, or whichever is fastest on this GPU."),
+    _option(help="Our kernels as plugins, standard ops only (the default), or the fastest without plugins."),
 ]
 Pooling = Annotated[
-    options.Pooling | None, _option(help="Output one embedding for each text; auto follows the repository.")
+    options.AskedPooling | None,
+    _option(help="Output one embedding for each text. Default: auto for a checkpoint with modules.json, else none."),
+]
+CheckedPooling = Annotated[
+    options.AskedPooling | None, _option(help="Output one embedding for each text; auto follows the repository.")
+]
+Normalize = Annotated[bool, _option("--normalize", help="Bring the pooled vectors to length 1.")]
+MaxLength = Annotated[
+    int | None, _option(help="Truncate texts to this many tokens. Default: the checkpoint's limit.", metavar="N")
 ]
 Quantize = Annotated[options.Quantize | None, _option(help="Projections in 8 bits; the rest follows --precision.")]
 Runtime = Annotated[options.Runtime | None, _option(help="Default: tensorrt for an engine, else onnxruntime.")]
-Backend = Annotated[
-    options.ServerBackend | None,
-    _option(help="Default: tensorrt with full TensorRT and a GPU, but python for a checkpoint or with --pooling."),
-]
+Backend = Annotated[options.ServerBackend | None, _option(help="The server's backend. Default: python.")]
 Batch = Annotated[
     list[str] | None, _option(help="Batch sizes; repeat for more profiles. Default: 1:8:32.", metavar=_RANGE)
 ]
@@ -62,7 +73,7 @@ Skip = Annotated[list[str] | None, _option(help="Leave a pass out; repeatable.",
 Dump = Annotated[str | None, _option(help="Write the graph after each pass.", metavar="FOLDER")]
 Report = Annotated[str | None, _option(help="Write a report as JSON.", metavar="FILE")]
 Tolerance = Annotated[float | None, _option(help="The largest error that verification accepts.", metavar="FRACTION")]
-CheckedVarlen = Annotated[options.Varlen, _option(help="Also fail if padding cannot be removed in this way.")]
+CheckedVarlen = Annotated[options.AskedVarlen, _option(help="Also fail if padding cannot be removed in this way.")]
 NoVerify = Annotated[bool, _option("--no-verify", help="Do not compare the result with the source.")]
 Expect = Annotated[str, _option(help="A JSON object from family to count.", metavar="FILE")]
 Update = Annotated[bool, _option("--update", help="Write the counts that were found into that file.")]

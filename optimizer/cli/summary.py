@@ -23,8 +23,12 @@ def say_report(report: Report, output: object) -> None:
         say_race(report.race)
         say()
     pooling = f", pooling {report.pooling}" if report.pooling else ""
+    pooling += ", normalized" if report.normalize else ""
     rows = [
         ("Wrote", f"{output} ({report.precision}, varlen {report.varlen}, {report.target} target{pooling})"),
+        *_labelled(
+            "Chose", [f"{report.precision}, since {report.precision_reason}"] if report.precision_reason else []
+        ),
         ("Nodes", f"{report.nodes_before} before, {report.nodes_after} after"),
         ("Fused", _fused(report)),
         *_labelled("Missed", _misses(report)),

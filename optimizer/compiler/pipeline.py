@@ -21,7 +21,7 @@ from trtfuse.passes.lower.nan_guards import delay_nan_guards
 from trtfuse.passes.lower.native import lower
 from trtfuse.passes.lower.native_packed_attention import suits_packed_attention
 from trtfuse.passes.lower.quantize import Recipe, quantize
-from trtfuse.passes.varlen.remove_padding import CANNOT_PACK, CannotPack, Removal, plan_removal, remove_padding
+from trtfuse.passes.varlen.remove_padding import CannotPack, Removal, plan_removal, remove_padding
 from trtfuse.plugins.ops.catalog import count_families, fused_op
 
 from ..errors import Error, Unsupported
@@ -32,7 +32,7 @@ from ..onnx_model.empty_caches import with_empty_caches
 from ..onnx_model.light_model import LightModel
 from ..onnx_model.normalize import import_graph
 from ..options import Settings
-from .caveats import assumptions_in_words, shape_notes
+from .caveats import assumptions_in_words, shape_notes, why_padded
 from .eight_bits import describe_quantization
 from .emit import export
 from .infer_interface import axis_limits, packed_interface, padded_interface, padded_signature, pads_again
@@ -41,7 +41,7 @@ from .pass_list import FUSION, PASS_NAMES
 from .pass_manager import PassManager
 from .samples import read_samples, sentence_batches
 from .stages import Compiled, Fused, Narrowed, Peaks, Source, Unpadded
-from .text_source import describe_text, fit_text
+from .text_source import cut_at, describe_text, fit_text
 
 
 def compile_model(
@@ -106,9 +106,11 @@ def fuse(model: LightModel, settings: Settings, *, paddings: Sequence[Padding] =
         except CannotPack as error:
             packable = error.with_traceback(None)
 
-    sizes.check(graph.signature)
     text, text_notes = fit_text(model, earlier, graph.signature)
     takes_pairs = "logits" in interface.pooled_outputs
+    if settings.max_length:
+        text = cut_at(settings.max_length, text, graph.signature, sizes.longest, takes_pairs)
+    sizes.check(graph.signature)
     source = Source(
         model=model,
         earlier=earlier,
@@ -140,7 +142,7 @@ def unpad(fused: Fused, settings: Settings) -> Unpadded:
         return Unpadded(fused, fused.source.varlen, interface)
     if isinstance(packable, CannotPack) and settings.varlen == "packed":
         raise packable
-    wants_packed = settings.pack_if_possible and fused.packs_by_default
+    wants_packed = settings.varlen == "auto" and fused.packs_by_default
     if isinstance(packable, Removal) and (settings.varlen == "packed" or wants_packed):
         interface = packed_interface(interface, packable, fused.source.token_outputs)
         _remove_padding(fused, packable)
@@ -149,7 +151,7 @@ def unpad(fused: Fused, settings: Settings) -> Unpadded:
     graph.signature.assumes |= assumes
     if settings.varlen == "inside":
         _remove_padding(fused, plan_removal(graph, packed_inputs=False))
-    return Unpadded(fused, settings.varlen, replace(interface, free_axes=axes))
+    return Unpadded(fused, "inside" if settings.varlen == "inside" else "off", replace(interface, free_axes=axes))
 
 
 def _remove_padding(fused: Fused, removal: Removal) -> None:
@@ -201,6 +203,7 @@ def finish(narrowed: Narrowed, settings: Settings, *, packed_attention: bool = F
             node.attrs["aot"] = int(not settings.jit)
 
     metadata = Metadata(narrowed.precision, unpadded.varlen, target, interface, source.pooling, source.text)
+    metadata = replace(metadata, normalize=source.normalize)
     if quantization and quantization.scaling != "weights only":
         metadata = replace(metadata, quantize=quantization.format)
     elif source.earlier:
@@ -225,11 +228,14 @@ def finish(narrowed: Narrowed, settings: Settings, *, packed_attention: bool = F
         explicit_biases=graph.explicit_biases,
         padded_again=graph.padded_again,
         pooling=source.pooling,
+        normalize=source.normalize,
         quantization=quantization,
         text=describe_text(source.text, source.signature, ProfileSpec(settings).longest) if source.text else None,
         assumes=assumptions_in_words(interface),
-        varlen_obstacle=None if fused.varlen_applies else str(fused.packable).removeprefix(CANNOT_PACK),
+        varlen_obstacle=fused.obstacle,
     )
+    if settings.varlen == "auto" and unpadded.varlen == "off":
+        report.notes.append(why_padded(fused))
     return Compiled(source, graph, model, metadata, report, narrowed.peaks, could_pack_attention)
 
 

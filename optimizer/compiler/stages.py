@@ -9,7 +9,7 @@ from typing import NamedTuple
 from trtfuse.passes.analysis.tokens import Tokens
 from trtfuse.passes.ir.graph import Graph
 from trtfuse.passes.ir.signature import Signature
-from trtfuse.passes.varlen.remove_padding import CannotPack, Removal
+from trtfuse.passes.varlen.remove_padding import CANNOT_PACK, CannotPack, Removal
 
 from ..formats.interface import Interface
 from ..formats.metadata import Metadata
@@ -42,6 +42,10 @@ class Source:
         return self.earlier.pooling if self.earlier else self.model.pooling
 
     @property
+    def normalize(self) -> bool:
+        return self.earlier.normalize if self.earlier else self.model.normalize
+
+    @property
     def varlen(self) -> str:
         return self.earlier.varlen if self.earlier else "off"
 
@@ -62,8 +66,13 @@ class Fused:
         return not isinstance(self.packable, CannotPack)
 
     @property
+    def obstacle(self) -> str | None:
+        """Why the inputs cannot be packed, if they cannot."""
+        return None if self.varlen_applies else str(self.packable).removeprefix(CANNOT_PACK)
+
+    @property
     def packs_by_default(self) -> bool:
-        """Whether `deploy` packs it. A server could not batch a model that mixes rows, so that would gain little."""
+        """Whether varlen "auto" packs it. A model that mixes rows is never split or batched, so it would gain little."""
         return isinstance(self.packable, Removal) and not self.packable.mixes_rows
 
 

@@ -1,6 +1,8 @@
 """Fit a source's tokenizer to its inputs."""
 
-from trtfuse.passes.ir.signature import Signature
+from dataclasses import replace
+
+from trtfuse.passes.ir.signature import SEQ, Signature
 
 from ..errors import Error, Unsupported
 from ..formats.metadata import Metadata
@@ -29,6 +31,21 @@ def fit_text(model: LightModel, earlier: Metadata | None, signature: Signature) 
     except Error as error:
         return None, [f"the result takes no text, since {error}"]
     return text, []
+
+
+def cut_at(length: int, text: TextSpec | None, signature: Signature, asked_for: int, takes_pairs: bool) -> TextSpec:
+    """Apply the user's `max_length`. `asked_for` is as in `describe_text`."""
+    if text is None:
+        advice = "give its Hugging Face id, or a folder with a tokenizer.json that suits it"
+        raise Error(f"max-length is where texts are truncated, and this model takes no text; {advice}")
+    if length <= (special := parse_tokenizer(text.tokenizer).num_special_tokens_to_add(takes_pairs)):
+        raise Error(f"max-length {length} leaves no room for text, since the tokenizer adds {special} special tokens")
+    longest = longest_text(input_tensors(signature), signature.longest) or length
+    if longest < min(length, asked_for) or (longest < length and SEQ not in signature.axes):
+        raise Error(f"max-length is {length}, but the model takes at most {longest} positions; lower it")
+    if length > (most := asked_for or longest):
+        raise Error(f"max-length is {length}, but seq goes up to {most} only; lower it, or raise --seq")
+    return replace(text, max_length=length)
 
 
 def describe_text(text: TextSpec, signature: Signature, asked_for: int) -> TakesText:

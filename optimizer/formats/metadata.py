@@ -31,6 +31,7 @@ class _Settings(msgspec.Struct):
     text: TextSpec | None = None
     quantize: Quantize | None = None
     losses: dict[str, Annotated[float, msgspec.Meta(ge=0)]] | None = None
+    normalize: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,12 @@ class Metadata:
     text: TextSpec | None = None
     quantize: str | None = None  # the format that its projections round their inputs to
     losses: dict[str, float] | None = None  # of `--quantize`, by kind of input. Later checks are held to them.
+    normalize: bool = False  # whether it was asked for
 
     def to_dict(self) -> dict[str, Any]:
         settings = {"precision": self.precision, "varlen": self.varlen, "target": self.target}
         optional: dict[str, Any] = {"pooling": self.pooling, "text": self.text and asdict(self.text)}
-        optional |= {"quantize": self.quantize, "losses": self.losses}
+        optional |= {"quantize": self.quantize, "losses": self.losses, "normalize": self.normalize}
         return {"format": FORMAT, **settings, **asdict(self.interface), **{k: v for k, v in optional.items() if v}}
 
     @classmethod

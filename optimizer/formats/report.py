@@ -117,6 +117,8 @@ class Report:
     pooling: str | None = None
     text: TakesText | None = None
     quantization: Quantization | None = None
+    normalize: bool = False
+    precision_reason: str | None = None  # why it has its precision, if trtfuse chose that
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain values, ready for JSON."""

@@ -34,7 +34,8 @@ class LightModel:
     # What a source's repository adds. A result has its tokenizer and its pooling in its metadata.
     text: TextSpec | None = None
     pooling: str | None = None
-    is_for_text: bool = False  # whether trtfuse exported or pooled it
+    normalize: bool = False
+    is_for_text: bool = False  # whether its profiles must cover the longest text
     notes: list[str] = field(default_factory=list)  # for the report
 
     @property

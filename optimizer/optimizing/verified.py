@@ -62,6 +62,8 @@ def _asks_nothing_new(compiled: Compiled, settings: Settings) -> bool:
     earlier, now = compiled.source.earlier, compiled.metadata
     if earlier is None or settings.keep_fp32 or settings.samples or settings.before or settings.after:
         return False
+    if earlier.text != now.text:
+        return False
     if (earlier.precision, earlier.varlen, earlier.target) != (now.precision, now.varlen, now.target):
         return False
     if earlier.interface.free_axes != now.interface.free_axes:  # an earlier release recorded them only for engines

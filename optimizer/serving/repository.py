@@ -1,6 +1,5 @@
 """`deploy`: write a model into a Triton Inference Server repository, whole or not at all."""
 
-import logging
 import os
 import re
 import tempfile
@@ -10,10 +9,10 @@ from pathlib import Path
 
 from trtfuse.plugins.launch.gpu import gpu_arch
 
-from ..building.write import require_buildable, write_engine
-from ..compiler.pipeline import fuse
+from ..building.write import require_buildable, write_in_fastest_precision
+from ..defaults import read_with_defaults
 from ..engine.toolchain import find_toolchain, parse_gpus, toolchain_that_runs
-from ..errors import BuildFailed, CheckFailed, Error, Unsupported
+from ..errors import Error, Unsupported
 from ..files import PathLike
 from ..formats.distributions import DISTRIBUTIONS, FULL, advice_for
 from ..formats.engine_metadata import read_metadata_file
@@ -22,12 +21,10 @@ from ..formats.report import Report
 from ..onnx_model.light_model import LightModel
 from ..onnx_model.read import Model
 from ..optimizing.optimize import optimize_model
-from ..options import Progress, Ranges, ServerBackend, Settings, UserPass, require_choice, silent
-from ..pooling import read_with_pooling
+from ..optimizing.varlen_fallback import packed_if_possible
+from ..options import Precision, Progress, Ranges, ServerBackend, Settings, UserPass, require_choice, silent
 from ..result import Result
 from .config import INNER, MARK, batches, python_config, tensorrt_configs
-
-logger = logging.getLogger(__name__)
 
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _ENTRY = (
@@ -44,6 +41,8 @@ def deploy(
     target: str | None = None,
     *,
     pooling: str | None = None,
+    normalize: bool = False,
+    max_length: int | None = None,
     quantize: str | None = None,
     name: str | None = None,
     backend: str | None = None,
@@ -67,16 +66,18 @@ def deploy(
     Args:
         model: The source, in any form that `optimize` takes.
         output: The repository's folder. Other models in it are left alone.
-        precision: "fp32", "fp16" or "bf16". None is fp16 for an engine, and otherwise the source's.
-        varlen: "off", "inside" or "packed". None is "packed" if that works, and otherwise "off".
-        target: As in `build`. The TensorRT backend defaults to "native".
+        precision: "fp32", "fp16" or "bf16". None is the fastest that verifies for an engine, and otherwise the
+            source's.
+        varlen: As in `optimize`. None is "auto" for any source, but "off" for the TensorRT backend.
+        target: As in `build`.
         name: The served model's name. The default is the file's name, or "model" for a model in memory.
-        backend: The server's backend, "python" or "tensorrt". The default is "tensorrt" with full TensorRT and a GPU,
-            except for a checkpoint or with `pooling`: only "python" takes text.
+        backend: The server's backend, "python" or "tensorrt". The default is "python", which checks each request and
+            takes text.
         batch: Batch sizes, as "MIN:OPT:MAX" or a tuple. MAX becomes the server's largest batch.
         seq: Sequence lengths, in the same form.
         gpus: As in `build`.
-        pooling, quantize, verify, tolerance, samples, keep_fp32, skip, before, after, progress: As in `optimize`.
+        pooling, normalize, max_length, quantize, verify, tolerance, samples: As in `optimize`.
+        keep_fp32, skip, before, after, progress: As in `optimize`.
 
     Returns:
         The model that was written. Its report's `notes` say what the server needs.
@@ -84,9 +85,16 @@ def deploy(
     Raises:
         Error: As in `build`, or the name belongs to a model that trtfuse did not write.
     """
-    settings = Settings.from_arguments(locals(), varlen=varlen or "off", pack_if_possible=varlen is None)
-    source = read_with_pooling(model, settings)
-    return write_repository(source, output, name or default_name(model), backend, settings)[0]
+    settings = Settings.from_arguments(locals(), varlen=default_varlen(backend) if varlen is None else varlen)
+    if precision is not None:
+        require_choice("precision", precision, Precision)
+    source, settings = read_with_defaults(model, settings)
+    return write_repository(source, output, name or default_name(model), backend or "python", settings)
+
+
+def default_varlen(backend: str | None) -> str:
+    """The TensorRT backend joins packed requests unchecked, so a bad one could give a client another's rows."""
+    return "off" if backend == "tensorrt" else "auto"
 
 
 def default_name(model: Model) -> str:
@@ -96,12 +104,9 @@ def default_name(model: Model) -> str:
     return re.sub(r"[^\w.-]+", "_", stem, flags=re.ASCII).strip("_.-") or "model"
 
 
-def write_repository(
-    source: LightModel, repository: PathLike, name: str, backend: str | None, settings: Settings
-) -> tuple[Result, str]:
-    """Returns the result, and the backend that was chosen."""
+def write_repository(source: LightModel, repository: PathLike, name: str, backend: str, settings: Settings) -> Result:
     root, ranges = Path(repository), ProfileSpec(settings).ranges
-    backend, is_engine = _choose_backend(backend, settings, bool(source.is_for_text and source.text))
+    is_engine = _gets_engine(backend, settings)
     if backend == "tensorrt":  # it has one profile, and so none for long texts
         source = replace(source, is_for_text=False)
     if not _NAME.fullmatch(name):
@@ -110,22 +115,9 @@ def write_repository(
         raise Error("give batch and seq once: the server does not choose among profiles by a batch's lengths")
     for folder in (root / name, root / INNER.format(name)):
         _require_ours(folder, source)
-    try:
-        result = _write_model(source, root, name, backend, is_engine, settings)
-    except (BuildFailed, CheckFailed, Unsupported) as error:
-        if not settings.pack_if_possible or not _would_pack(source, settings):
-            raise
-        logger.info("starting again with padding, since %s", error)
-        result = _write_model(source, root, name, backend, is_engine, replace(settings, pack_if_possible=False))
-        result.report.varlen_applies, result.report.varlen_obstacle = False, str(error)
-    if settings.pack_if_possible and result.report.varlen == "off" and result.report.varlen_obstacle:
-        result.report.notes.append(f"the model keeps its padding: {result.report.varlen_obstacle}")
+    result = packed_if_possible(source, settings, lambda own: _write_model(source, root, name, backend, is_engine, own))
     result.report.notes += _server_notes(backend, result.report)
-    return result, backend
-
-
-def _would_pack(source: LightModel, settings: Settings) -> bool:
-    return fuse(source, replace(settings, dump=None)).packs_by_default
+    return result
 
 
 def _write_model(
@@ -138,7 +130,7 @@ def _write_model(
             version = Path(temporary, "version")
             if is_engine:
                 path = version / ("model.plan" if backend == "tensorrt" else "model.engine")
-                result = _write_engine(source, path, backend, settings)
+                result = _write_engine(source, path, settings)
                 metadata = read_metadata_file(path).model
             else:
                 path, optimized = version / "fused.onnx", optimize_model(source, settings)
@@ -159,36 +151,31 @@ def _write_model(
     return result
 
 
-def _choose_backend(backend: str | None, settings: Settings, is_for_text: bool) -> tuple[str, bool]:
-    """The server's backend, and whether it gets an engine rather than the fused graph."""
-    if backend is not None:
-        require_choice("backend", backend, ServerBackend)
+def _gets_engine(backend: str, settings: Settings) -> bool:
+    """Whether the repository holds an engine rather than the fused graph. Raises if the backend cannot be served."""
+    require_choice("backend", backend, ServerBackend)
     gpus = parse_gpus(settings.gpus)
     toolchain = find_toolchain(gpus) if settings.target or gpus else toolchain_that_runs()
     is_full = toolchain is not None and toolchain.distribution == FULL
-    backend = backend or ("tensorrt" if is_full and not is_for_text else "python")
     if backend == "tensorrt" and not is_full:
         raise Unsupported(
             "the TensorRT backend needs an engine of full TensorRT, built on its GPU; use --backend python"
         )
     if toolchain is not None:
         require_buildable(toolchain, settings.target)
-    return backend, toolchain is not None
+    return toolchain is not None
 
 
-def _write_engine(source: LightModel, path: Path, backend: str, settings: Settings) -> Result:
+def _write_engine(source: LightModel, path: Path, settings: Settings) -> Result:
     ranges = ProfileSpec(settings).ranges
-    # The TensorRT backend changes shapes with nearly every batch, and embedded plugins leak memory at each change.
-    suits_plugins = backend == "python"
     settings = replace(
         settings,
-        precision=settings.precision or "fp16",
-        target=settings.target or (None if suits_plugins else "native"),
+        precision=settings.precision or "auto",
         # The server forms batches of any size, so every range starts at 1.
         batch=[given._replace(least=1) for given in ranges["batch"]],
         seq=[given._replace(least=1) for given in ranges["seq"]],
     )
-    return write_engine(source, path, settings, races_plugins=suits_plugins)
+    return write_in_fastest_precision(source, path, settings)
 
 
 def _within_servers_limit(max_batch: int, report: Report) -> int:
@@ -217,7 +204,8 @@ def _server_notes(backend: str, report: Report) -> list[str]:
     if backend == "python":
         return [f"{needs}: install {where}"]
     notes = [f"{needs}; a server image has one fixed release, so run deploy inside that image"]
-    notes.append("this backend checks no request, so a bad one can spoil its whole batch; see docs/serving.md")
+    harm = "give another client wrong rows" if report.varlen == "packed" else "fail its whole batch"
+    notes.append(f"this backend checks no request, so a bad one can {harm}; see docs/serving.md")
     if report.text:
         notes.append("this backend takes token ids only; --backend python also takes text")
     if report.engine["plugins"]:

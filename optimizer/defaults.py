@@ -1,0 +1,70 @@
+"""Read a source for `optimize`, `build`, `deploy` or `bench`, whose defaults depend on what kind of source it is.
+
+A checkpoint gives what it was published to do, packed if it can be. An ONNX file or object keeps its inputs and outputs.
+"""
+
+import os
+from dataclasses import replace
+
+from .checkpoints.configs import modules_of
+from .checkpoints.named import is_file, read_named, repository_of
+from .checkpoints.repository import Repository
+from .checkpoints.tokenizer_files import has_tokenizer, read_text_spec
+from .compiler.pipeline import fuse
+from .errors import Unsupported
+from .formats.metadata import read_metadata
+from .formats.profiles import ProfileSpec, default_seq, for_whole_texts
+from .onnx_model.light_model import LightModel
+from .onnx_model.read import Model
+from .options import Settings
+from .pooling import read_with_pooling, with_pooling, without_pooling
+from .text.tokenizing import length_limit
+
+
+def read_with_defaults(model: Model, settings: Settings) -> tuple[LightModel, Settings]:
+    """The source with its pooling head, and the settings with a `varlen` that is not None."""
+    if not isinstance(model, str | os.PathLike) or is_file(model):
+        source, is_checkpoint = read_with_pooling(model, settings), False
+    else:
+        repository = repository_of(model)
+        if settings.pooling is None:
+            source = _as_published(read_named(model, repository, progress=settings.progress), repository, settings)
+        else:
+            source = read_with_pooling(model, settings, repository)
+        is_checkpoint = source.text is not None or has_tokenizer(repository)
+    varlen = settings.varlen or ("auto" if is_checkpoint else "off")
+    return _with_text_length(source, settings), replace(settings, varlen=varlen)
+
+
+def _as_published(source: LightModel, repository: Repository, settings: Settings) -> LightModel:
+    """With the modules that follow the encoder. A classifier lists none, and keeps its own head."""
+    is_checkpoint = source.text is not None or has_tokenizer(repository)
+    if not is_checkpoint or read_metadata(source.proto) or len(modules_of(repository)) < 2:
+        return without_pooling(source, repository, settings)
+    try:
+        if source.text is None:
+            read_text_spec(repository)  # raises where texts need something that trtfuse does not apply
+        return with_pooling(source, "auto", repository, settings.normalize)
+    except Unsupported as error:
+        if settings.normalize:
+            raise
+        source.notes.append(f"the outputs are those from before the modules in modules.json, since {error}")
+        return source
+
+
+def _with_text_length(source: LightModel, settings: Settings) -> LightModel:
+    """Settle the length that texts are cut at, which gets a profile of its own if the usual one is too short."""
+    if source.text is None:
+        return source
+    if settings.max_length:
+        return replace(source, text=replace(source.text, max_length=settings.max_length), is_for_text=True)
+    for_text = replace(source, is_for_text=True)
+    if source.is_for_text or settings.seq or (for_text.default_length or 0) <= default_seq(None).most:
+        return source
+    # Only the graph shows whether this ONNX file is there to score or embed texts, and how long they may be.
+    profiles = for_whole_texts(Settings(), for_text.default_length)
+    fused = fuse(source, Settings(before=settings.before), longest=ProfileSpec(profiles).longest)
+    longest = fused.source.signature.longest
+    if not (fused.source.text and fused.interface.pooled_outputs and longest):
+        return source
+    return replace(for_text, text=replace(source.text, max_length=length_limit(source.text, longest)))
