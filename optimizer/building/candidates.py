@@ -71,9 +71,7 @@ class Candidates:
     def plain(self, settings: Settings, paddings: Sequence[Padding]) -> Built:
         """The baseline: what TensorRT makes of the source in the same precision, with its padding and no fusion."""
         skip = (*settings.skip, *(step.name for step in FUSION if not step.only_respells))
-        settings = replace(
-            _for_native(settings), varlen="off", pack_if_possible=False, skip=skip, dump=None, quantize=None
-        )
+        settings = replace(_for_native(settings), varlen="off", skip=skip, dump=None, quantize=None)
         graph = self._optimize(settings, paddings)
         return self._build(PLAIN, graph, light_model(graph.result), graph.metadata, settings)
 
