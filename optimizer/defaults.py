@@ -1,6 +1,6 @@
 """Read a source for `optimize`, `build`, `deploy` or `bench`, whose defaults depend on what kind of source it is.
 
-A checkpoint gives what it was published to do, packed if it can be. An ONNX file or object keeps its inputs and outputs.
+A checkpoint gives what it was published to do, packed if it can be. A bare ONNX model keeps its inputs and outputs.
 """
 
 import os

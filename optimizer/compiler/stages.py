@@ -72,7 +72,7 @@ class Fused:
 
     @property
     def packs_by_default(self) -> bool:
-        """Whether varlen "auto" packs it. A model that mixes rows is never split or batched, so it would gain little."""
+        """Whether varlen "auto" packs it. A model that mixes rows is never split or batched, so it gains little."""
         return isinstance(self.packable, Removal) and not self.packable.mixes_rows
 
 

@@ -31,6 +31,7 @@ _ENTRY = (
     '"""The Python backend loads this file."""\n\nfrom trtfuse.serving.backend import TritonPythonModel  # noqa: F401\n'
 )
 _OURS = ("config.pbtxt", "1")
+_LEAK = "embedded plugins are reported to leak GPU memory at each change of shape (NVIDIA/TensorRT#4849)"
 
 
 def deploy(
@@ -201,16 +202,15 @@ def _server_notes(backend: str, report: Report) -> list[str]:
     distribution, version = report.engine["tensorrt"]["flavour"], report.engine["tensorrt"]["version"]
     where = f"trtfuse and {distribution.replace('_', '-')}=={version} in its Python"
     needs = f"the server needs {DISTRIBUTIONS[distribution]} {version} exactly"
+    leaks = [_LEAK] if report.engine["plugins"] else []
     if backend == "python":
-        return [f"{needs}: install {where}"]
+        return [f"{needs}: install {where}", *leaks]
     notes = [f"{needs}; a server image has one fixed release, so run deploy inside that image"]
     harm = "give another client wrong rows" if report.varlen == "packed" else "fail its whole batch"
     notes.append(f"this backend checks no request, so a bad one can {harm}; see docs/serving.md")
     if report.text:
         notes.append("this backend takes token ids only; --backend python also takes text")
-    if report.engine["plugins"]:
-        notes.append("embedded plugins are reported to leak GPU memory on this backend (NVIDIA/TensorRT#4849)")
-    return notes
+    return notes + leaks
 
 
 def _require_ours(folder: Path, source: LightModel) -> None:

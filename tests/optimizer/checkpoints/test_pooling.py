@@ -75,9 +75,9 @@ def test_models_that_cannot_be_pooled(cli, tmp_path):
     assert cli("optimize", "head.onnx", "-o", "out.onnx", "--pooling", "mean").is_refusal("a vector for each token")
 
 
-def test_without_the_flag_outputs_stay_and_the_summary_mentions_it(cli, tmp_path):
+def test_a_files_outputs_stay_and_the_summary_mentions_it(cli, tmp_path):
     add_modules(repository(tmp_path / "m"), MEAN)
-    assert "--pooling auto" in cli("optimize", "m", "-o", "out.onnx").out
+    assert "--pooling auto" in cli("optimize", "m/model.onnx", "-o", "out.onnx").out
     assert trtfuse.load(tmp_path / "out.onnx").outputs == ["last_hidden_state"]
     with pytest.raises(trtfuse.Unsupported, match="--pooling"):
         trtfuse.load(tmp_path / "out.onnx").embed(["w9"])

@@ -95,7 +95,7 @@ def test_a_shorter_profile_than_the_models_limit_is_not_silent(cli, tmp_path, ma
 def test_a_limit_above_the_usual_profile_gets_one_of_its_own(tmp_path, machine):
     machine.has()
     (repository(tmp_path, positions=700) / "tokenizer_config.json").write_text('{"model_max_length": 600}')
-    report = trtfuse.build(tmp_path, tmp_path / "e", pooling="mean", verify=False).report
+    report = trtfuse.build(tmp_path, tmp_path / "e", varlen="off", pooling="mean", verify=False).report
     assert report.text.truncates_at == 600
     assert [profile["input_ids"][2] for profile in report.engine["profiles"]] == [[32, 512], [27, 600]]
 

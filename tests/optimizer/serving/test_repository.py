@@ -20,6 +20,7 @@ from trtfuse.passes.analysis.row_indices import Rows
 from trtfuse.serving.batching import answer
 
 FULL = {"gpus": [90], "full": "11.2.1"}
+PACKED_ON_TENSORRT = "--backend", "tensorrt", "--varlen", "packed"
 KIND_GPU = model_config_pb2.ModelInstanceGroup.KIND_GPU
 
 
@@ -50,7 +51,7 @@ def test_the_python_backend_takes_ragged_requests(deploy, tmp_path):
 
 
 def test_the_tensorrt_backend_never_merges_the_rows_of_a_request(deploy, tmp_path, machine):
-    assert deploy("--batch", "2:4:16", "--name", "m", **FULL).status == 0
+    assert deploy("--batch", "2:4:16", "--name", "m", *PACKED_ON_TENSORRT, **FULL).status == 0
     front, inner = config(tmp_path / "models/m"), config(tmp_path / "models/m_internal")
     assert (front.platform, front.max_batch_size) == ("ensemble", 1)
     assert front.ensemble_scheduling.step[0].model_name == inner.name
@@ -68,18 +69,29 @@ def test_the_tensorrt_backend_never_merges_the_rows_of_a_request(deploy, tmp_pat
     assert [path.name for path in (tmp_path / "models").iterdir()] == ["m"]
 
 
-def test_the_tensorrt_backend_gets_no_plugins_unless_asked(deploy, tmp_path, machine):
-    status, out, _ = deploy(**FULL)
-    assert (status, machine.plan.job.plugins) == (0, [])
+def test_by_default_no_backend_joins_requests_that_it_has_not_checked(deploy, tmp_path):
+    for flags, backend, is_ragged in (([], "python", True), (["--backend", "tensorrt"], "tensorrt", False)):
+        assert deploy(*flags, **FULL).status == 0
+        trtfuse.deploy(SOURCE, tmp_path / "models", backend=flags[1] if flags else None, verify=False)
+        for name in ("my_model", "model"):
+            found = config(tmp_path / "models" / name)
+            assert (found.backend, found.input[0].allow_ragged_batch) == (backend, is_ragged)
+        assert not list((tmp_path / "models").glob("*_internal"))
+
+
+@pytest.mark.parametrize("backend", ["python", "tensorrt"])
+def test_no_backend_gets_plugins_unless_asked(deploy, tmp_path, machine, backend):
+    status, out, _ = deploy("--backend", backend, **FULL)
+    assert status == deploy("--backend", backend, "--target", "fastest", "--seq", "1:4:8", **FULL).status == 0
+    assert not any(plan.job.plugins for plan in machine.plans.values())
     assert "the server needs TensorRT 11.2.1 exactly" in out
-    assert [group.kind for group in config(tmp_path / "models/my_model_internal").instance_group] == [KIND_GPU]
-    assert "leak" in deploy("--target", "plugin", **FULL).out
-    assert deploy("--backend", "python", **FULL).status == 0
+    assert [group.kind for group in config(tmp_path / "models/my_model").instance_group] == [KIND_GPU]
+    assert "leak" in deploy("--backend", backend, "--target", "plugin", **FULL).out
     assert machine.plan.job.plugins
 
 
 def test_the_largest_batch_is_one_that_the_server_accepts(deploy, tmp_path, machine):
-    assert "capped at 16" in deploy("--batch", "1:8:32", "--seq", "1:8:16", **FULL).out
+    assert "capped at 16" in deploy("--batch", "1:8:32", "--seq", "1:8:16", *PACKED_ON_TENSORRT, **FULL).out
     (profile,) = machine.plan.job.profiles
     assert config(tmp_path / "models/my_model_internal").max_batch_size == min(most[0] for *_, most in profile.values())
 
@@ -115,7 +127,7 @@ def test_each_replica_takes_the_gpu_that_it_is_given(deploy, tmp_path, machine, 
 
 
 def test_a_model_that_cannot_be_packed_is_served_padded(deploy, tmp_path):
-    assert deploy(model=encoder(head="unmasked mean"), **FULL).status == 0
+    assert deploy("--backend", "tensorrt", "--varlen", "auto", model=encoder(head="unmasked mean"), **FULL).status == 0
     assert not any(tensor.allow_ragged_batch for tensor in config(tmp_path / "models/my_model").input)
     assert deploy("--varlen", "packed", model=encoder(head="unmasked mean")).is_refusal("ReduceMean")
 
