@@ -83,7 +83,7 @@ def ask_at_once(client, model, requests, bad):
 
 
 def deploy(model, repository, *flags):
-    command = "deploy", model, "-o", repository, "--backend", "python", "--precision", "fp32", *flags
+    command = "deploy", model, "-o", repository, "--precision", "fp32", *flags
     subprocess.run([sys.executable, "-m", "trtfuse", *command], check=True)
 
 
@@ -123,7 +123,7 @@ def main(environment):
         onnx.save(source, path := Path(folder, "encoder.onnx"))
         deploy(path, repository := f"{folder}/models")
         if has_peer:
-            deploy(EMBEDDER, repository, "--name", "embedder", "--pooling", "auto")
+            deploy(EMBEDDER, repository, "--name", "embedder")
         with server(Path(environment).absolute(), repository) as client:
             check_ids(client, source)
             if has_peer:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from trtfuse.passes.analysis.probe_setup import DEFAULT_LONGEST
 from trtfuse.passes.ir.signature import SEQ, Signature
 
 from ..errors import Error, Unsupported
@@ -41,7 +42,8 @@ def cut_at(length: int, text: TextSpec | None, signature: Signature, asked_for: 
     if length <= (special := parse_tokenizer(text.tokenizer).num_special_tokens_to_add(takes_pairs)):
         raise Error(f"max-length {length} leaves no room for text, since the tokenizer adds {special} special tokens")
     longest = longest_text(input_tensors(signature), signature.longest) or length
-    if longest < min(length, asked_for) or (longest < length and SEQ not in signature.axes):
+    # The graph is probed up to the profiles' length, so one that ends short of that is the model's own limit.
+    if longest < length and (longest < max(asked_for, DEFAULT_LONGEST) or SEQ not in signature.axes):
         raise Error(f"max-length is {length}, but the model takes at most {longest} positions; lower it")
     if length > (most := asked_for or longest):
         raise Error(f"max-length is {length}, but seq goes up to {most} only; lower it, or raise --seq")

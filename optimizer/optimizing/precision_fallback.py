@@ -45,7 +45,7 @@ def in_fastest_precision(source: LightModel, settings: Settings, make: Callable[
     try:
         result = make(replace(settings, precision="fp32", keep_fp32=()))
     except (BuildFailed, Unsupported) as error:
-        raise CheckFailed(f"{reason}; and in fp32 {error}") from None
+        raise CheckFailed(f"{failure}; that was in fp16, and in fp32 {error}") from None
     advice = "fp32 is several times slower, and --precision fp16 with --tolerance accepts a larger error"
     result.report.precision_reason = f"{reason}; {advice}"
     return result

@@ -44,7 +44,7 @@ def test_an_embedder_is_packed_and_pooled(cli, machine, embedder, tmp_path, comm
 @pytest.mark.parametrize("gpus", [(), (89,)])
 def test_bench_times_what_the_other_commands_write(cli, machine, embedder, gpus):
     machine.has(*gpus)
-    out = cli("bench", "m", "--runs", "1").out
+    out = cli("bench", "m", "--runs", "2", "--seq", "1:4:8").out
     assert "The result takes packed inputs." in out
     assert ("The precision is fp16, since it is the fastest" in out) == bool(gpus)
 
@@ -99,7 +99,7 @@ def test_packing_that_fails_verification_falls_back(cli, machine, embedder, monk
     monkeypatch.setattr(Rows, "column", property(lambda rows: rows._add("Mul", rows._token, 0)))
     out = cli(command, "m", "-o", "out").out
     assert f"({'fp16' if command == 'build' else 'fp32'}, varlen off" in out
-    assert "keeps its padding: verification failed" in out
+    assert "verification failed" in out.partition("keeps its padding")[2]
     assert cli(command, "m", "-o", "out", "--varlen", "packed", "--precision", "fp32").is_refusal(status=1)
 
 

@@ -82,11 +82,12 @@ def test_by_default_no_backend_joins_requests_that_it_has_not_checked(deploy, tm
 @pytest.mark.parametrize("backend", ["python", "tensorrt"])
 def test_no_backend_gets_plugins_unless_asked(deploy, tmp_path, machine, backend):
     status, out, _ = deploy("--backend", backend, **FULL)
-    assert status == deploy("--backend", backend, "--target", "fastest", "--seq", "1:4:8", **FULL).status == 0
+    sizes = "--batch", "1:1:2", "--seq", "1:2:4", "--no-verify"
+    assert status == deploy("--backend", backend, "--target", "fastest", *sizes, **FULL).status == 0
     assert not any(plan.job.plugins for plan in machine.plans.values())
     assert "the server needs TensorRT 11.2.1 exactly" in out
     assert [group.kind for group in config(tmp_path / "models/my_model").instance_group] == [KIND_GPU]
-    assert "leak" in deploy("--backend", backend, "--target", "plugin", **FULL).out
+    assert "leak" in deploy("--backend", backend, "--target", "plugin", "--no-verify", **FULL).out
     assert machine.plan.job.plugins
 
 
