@@ -36,7 +36,7 @@ class Settings:
 
     # The graph
     precision: str | None = None  # None keeps the source's. For an engine, "auto" is the fastest that verifies.
-    searches_briefly: bool = False  # for nodes to keep in fp32, since "auto" has other precisions to try
+    fp32_search: Literal["full", "if promising", "off"] = "full"  # for nodes to keep in fp32; "auto" cuts it short
     varlen: str | None = "off"  # `read_with_defaults` replaces None with the default for the source
     target: str | None = None  # None is "plugin" for a graph, and the first that works for an engine
     pooling: str | None = None

@@ -1,5 +1,6 @@
 """Mend a graph that fails verification in half precision, by keeping a few of its nodes in fp32."""
 
+import functools
 import itertools
 import shlex
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ from ..verification.reference import Reference
 from .graph_check import verify_graph
 
 _ROUNDS = 3
+_FIRST_TRIES = 10  # enough to release three quarters of the nodes, where the others lie in two places
 _MARGIN = 0.6  # of the tolerance, which the search aims for so that other inputs pass too
 
 
@@ -39,20 +41,35 @@ def with_nodes_in_fp32(
     )
     failed, tries = [mismatch], itertools.count(1)
 
-    def compiled_with(kept: list[str], start: LightModel, settings: Settings) -> Compiled:
+    def compiled_with(kept: Sequence[str], start: LightModel, settings: Settings) -> Compiled:
         settings = replace(settings, keep_fp32=(*settings.keep_fp32, *kept))
         return finish(narrow(unpad(fuse(start, settings, paddings=paddings), settings), settings, peaks), settings)
 
     def passes(kept: list[str]) -> bool:
+        return passes_on(tuple(kept), tuple(failed))
+
+    @functools.cache
+    def passes_on(kept: tuple[str, ...], failures: tuple[Mismatch, ...]) -> bool:
         settings.progress(f"Looking for nodes to keep in fp32, try {next(tries)}", 0, 0)
         compiled = compiled_with(kept, in_fp32.model, fused_already)
         runner, interface = GraphRunner(Quantizers(compiled.model).without_rounding()), compiled.metadata.interface
         limit = _MARGIN * limit_for(reference.source, compiled.report.precision, settings.tolerance)
-        for expected in (failure.expected for failure in failed if failure.expected):
+        for expected in (failure.expected for failure in failures if failure.expected):
             actual = runner.run(in_results_form(interface, expected.feed))
             if any(apart.fault(limit) for _, apart in expected.distances(actual, limit)):
                 return False
         return True
+
+    a_quarter = max(2, len(names) // 4)
+    if settings.fp32_search == "if promising":  # a search takes minutes, so first see if a generous set passes at all
+        kept = fewest_that_pass(names, passes, tries=_FIRST_TRIES, few_enough=a_quarter)
+        try:
+            if kept is None or len(kept) > a_quarter:
+                raise mismatch
+            compiled = compiled_with(kept, model, settings)
+            verify_graph(reference, compiled, compiled.model, settings)
+        except Mismatch:
+            raise CheckFailed(f"{mismatch}; a short search found no nodes whose staying in fp32 mends that") from None
 
     for _ in range(_ROUNDS):  # the search uses only the trials that have failed so far
         if (kept := fewest_that_pass(names, passes)) is None:
@@ -64,7 +81,7 @@ def with_nodes_in_fp32(
             compiled.report.verification = verify_graph(reference, compiled, compiled.model, settings)
         except Mismatch as another:
             failed.append(another)
-            if len(kept) > max(2, len(names) // 4):  # the error is spread over the model, and more trials need more
+            if len(kept) > a_quarter:  # the error is spread over the model, and more trials need more
                 break
             continue
         flags = " ".join(f"--keep-fp32 {shlex.quote(name)}" for name in kept)

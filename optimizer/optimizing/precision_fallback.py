@@ -18,9 +18,8 @@ def in_fastest_precision(source: LightModel, settings: Settings, make: Callable[
     """What `make` gives for these settings. With "auto", the report says why it has its precision."""
     if settings.precision != "auto":
         return make(settings)
-    in_half = replace(settings, precision="fp16", searches_briefly=True)
     try:
-        result = make(in_half)
+        result = make(replace(settings, precision="fp16", fp32_search="if promising"))
     except CheckFailed as error:
         logger.info("trying other precisions, since in fp16 %s", error)
         failure = error
@@ -34,7 +33,7 @@ def in_fastest_precision(source: LightModel, settings: Settings, make: Callable[
     if not (settings.quantize or is_quantized(source)):  # there, the tolerance is one for the loss
         tolerance = settings.tolerance or TOLERANCE["fp16"]
         try:
-            result = make(replace(in_half, precision="bf16", tolerance=tolerance))
+            result = make(replace(settings, precision="bf16", tolerance=tolerance, fp32_search="off"))
         except (CheckFailed, BuildFailed, Unsupported) as error:
             logger.info("trying fp32, since in bf16 %s", error)
             reason += "; bf16 did not pass at that limit either"
@@ -46,6 +45,6 @@ def in_fastest_precision(source: LightModel, settings: Settings, make: Callable[
         result = make(replace(settings, precision="fp32", keep_fp32=()))
     except (BuildFailed, Unsupported) as error:
         raise CheckFailed(f"{failure}; that was in fp16, and in fp32 {error}") from None
-    advice = "fp32 is several times slower, and --precision fp16 with --tolerance accepts a larger error"
+    advice = "for more speed, --precision fp16 searches longer, and --tolerance accepts a larger error"
     result.report.precision_reason = f"{reason}; {advice}"
     return result

@@ -9,7 +9,9 @@ logger = logging.getLogger(__name__)
 _MAX_TRIES = 24
 
 
-def fewest_that_pass(names: Sequence[str], passes: Callable[[list[str]], bool]) -> list[str] | None:
+def fewest_that_pass(
+    names: Sequence[str], passes: Callable[[list[str]], bool], *, tries: int = _MAX_TRIES, few_enough: int = 0
+) -> list[str] | None:
     """Start with all nodes in fp32, and release runs of them, halving each run that cannot go.
 
     It takes about `2 * log2(len(names))` tries for each node that has to stay. None if even all of them do not pass.
@@ -18,8 +20,8 @@ def fewest_that_pass(names: Sequence[str], passes: Callable[[list[str]], bool]) 
     if not kept or not passes(kept):
         return None
     runs = deque(_halves(kept))
-    for _ in range(_MAX_TRIES):
-        if not runs:
+    for _ in range(tries):
+        if not runs or len(kept) <= few_enough:
             break
         run = runs.popleft()
         rest = [name for name in kept if name not in run]
