@@ -18,7 +18,8 @@ def main(folder):
     for name in ("minilm.onnx", "from-onnx.onnx"):
         np.testing.assert_allclose(trtfuse.load(folder / name).embed(texts), want, rtol=0, atol=1e-4, err_msg=name)
     in_int8 = trtfuse.load(folder / "minilm-int8.onnx").embed(texts)
-    assert (cosine := cosines(in_int8, want).mean()) >= 0.997, cosine
+    cosine = cosines(in_int8, want).mean()
+    assert cosine >= 0.997, cosine
     np.testing.assert_allclose(np.linalg.norm(in_int8, axis=1), 1, atol=1e-4)
     engine = json.loads((folder / "minilm.engine.json").read_text())  # running it would take a GPU
     assert (engine["precision"], engine["varlen"], engine["text"]["max_length"]) == ("fp16", "packed", 256)

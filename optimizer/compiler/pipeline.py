@@ -66,7 +66,7 @@ def fuse(model: LightModel, settings: Settings, *, paddings: Sequence[Padding] =
     if unknown := [name for name in settings.skip if name not in PASS_NAMES]:
         raise Error(f"there is no pass {unknown[0]!r} to skip; the passes are {', '.join(PASS_NAMES)}")
     sizes, earlier = ProfileSpec(settings), read_metadata(model.proto)
-    if earlier and earlier.varlen != "off" and settings.varlen not in ("off", earlier.varlen):
+    if earlier and earlier.varlen != "off" and settings.varlen not in ("auto", "off", earlier.varlen):
         raise Unsupported(f"this model has varlen {earlier.varlen} already; give its source")
 
     model = with_empty_caches(model)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,6 +25,7 @@ from .graph_check import verify_graph
 
 _ROUNDS = 3
 _FIRST_TRIES = 10  # enough to release three quarters of the nodes, where the others lie in two places
+_SHORT_TRIAL, _QUICK_TRY = 128, 10**10  # in tokens, and in tokens times weights
 _MARGIN = 0.6  # of the tolerance, which the search aims for so that other inputs pass too
 
 
@@ -31,6 +33,8 @@ def with_nodes_in_fp32(
     reference: Reference, settings: Settings, paddings: Sequence[Padding], peaks: Peaks, mismatch: Mismatch
 ) -> tuple[Compiled, list[str]]:
     """Compile again in half precision, with the nodes kept in fp32 that it takes to pass. Returns their names too."""
+    if settings.fp32_search == "off" or (settings.fp32_search == "if promising" and _is_slow_to_try(mismatch)):
+        raise CheckFailed(str(mismatch))
     model, quiet = reference.source.model, replace(settings, dump=None)
     # Each try starts from the fused fp32 model, since fusing is the slowest stage.
     in_fp32 = compile_model(model, replace(quiet, precision="fp32", target="plugin", keep_fp32=()), paddings=paddings)
@@ -89,3 +93,12 @@ def with_nodes_in_fp32(
         return compiled, kept
     advice = "no small set of nodes in fp32 mends that; use --precision fp32, or accept the error with --tolerance"
     raise CheckFailed(f"{failed[-1]}; {advice}")
+
+
+def _is_slow_to_try(mismatch: Mismatch) -> bool:
+    """Each try runs the trial that failed. A large model that passed all the short ones would take minutes."""
+    if (expected := mismatch.expected) is None:
+        return False
+    tokens = max(math.prod(value.shape[:2]) for value in expected.feed.values())
+    weights = sum(weight.size for weight in expected.reference.source.model.weights.values())
+    return tokens > _SHORT_TRIAL and tokens * weights > _QUICK_TRY

@@ -20,7 +20,7 @@ def packed_if_possible(source: LightModel, settings: Settings, make: Callable[[S
     """What `make` gives for these settings. If "auto" keeps the padding, the report says why."""
     if settings.varlen != "auto":
         return make(settings)
-    if (earlier := read_metadata(source.proto)) and earlier.varlen != "off":
+    if (earlier := read_metadata(source.proto)) and earlier.varlen != "off":  # there is no way back to padding
         return make(replace(settings, varlen=earlier.varlen))
     if settings.tokens:  # only packed inputs have that axis
         return make(replace(settings, varlen="packed"))

@@ -50,8 +50,6 @@ def compile_and_verify(model: LightModel, settings: Settings, paddings: Sequence
         except Mismatch as mismatch:
             if compiled.report.precision == "fp32":
                 raise CheckFailed(f"{mismatch}; --skip can leave out the pass at fault") from None
-            if settings.fp32_search == "off":
-                raise
             compiled, kept = with_nodes_in_fp32(reference, settings, paddings, compiled.peaks, mismatch)
             result, settings = compiled.model, replace(settings, keep_fp32=(*settings.keep_fp32, *kept))
     return Optimized(

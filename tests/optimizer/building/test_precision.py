@@ -7,6 +7,7 @@ import trtfuse
 from tests.support.compare import graph
 from tests.support.encoders import encoder
 from trtfuse.building.candidates import NATIVE
+from trtfuse.optimizing import fp32_fallback
 
 ROTATION = np.linalg.qr(np.random.default_rng(0).normal(size=(16, 16)))[0]  # values keep their size through it
 
@@ -71,3 +72,18 @@ def test_a_build_that_fails_is_not_put_down_to_its_precision(machine, tmp_path):
     machine.has().faults[NATIVE] = ["does not build", "does not build", None]
     with pytest.raises(trtfuse.BuildFailed):
         trtfuse.build(encoder(), tmp_path / "e", verify=False)
+
+
+def test_a_search_whose_tries_are_slow_is_left_to_an_explicit_precision(machine, tmp_path, monkeypatch):
+    machine.has()
+    monkeypatch.setattr(fp32_fallback, "_SHORT_TRIAL", 0)
+    monkeypatch.setattr(fp32_fallback, "_QUICK_TRY", -1)
+    source = chain([LOSSY, *[PRODUCT] * 3], large=3000.0)
+    assert trtfuse.build(source, tmp_path / "e").report.precision == "fp32"
+    assert trtfuse.build(source, tmp_path / "e", "fp16").report.kept_fp32
+
+
+def test_a_precision_that_fails_does_not_cost_the_packing(machine, tmp_path):
+    machine.has()
+    report = trtfuse.build(encoder(), tmp_path / "e", varlen="auto", tolerance=1e-5, seq="1:4:8").report
+    assert (report.precision, report.varlen) == ("fp32", "packed")
