@@ -44,7 +44,7 @@ def test_no_argument_is_lost_on_its_way_to_the_settings():
     ("arguments", "words"),
     [
         ({"target": "fastest"}, "target must be one of plugin, native"),
-        ({"varlen": None}, "varlen must be one of"),
+        ({"varlen": "ragged"}, "varlen must be one of"),
         ({"target": "native", "jit": True}, "needs the plugin target"),
     ],
 )

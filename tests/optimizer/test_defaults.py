@@ -42,8 +42,9 @@ def test_an_embedder_is_packed_and_pooled(cli, machine, embedder, tmp_path, comm
 
 
 @pytest.mark.parametrize("gpus", [(), (89,)])
-def test_bench_times_what_the_other_commands_write(cli, machine, embedder, gpus):
-    machine.has(*gpus)
+def test_bench_times_what_the_other_commands_write(cli, request, embedder, gpus):
+    if gpus:
+        request.getfixturevalue("machine").has(*gpus)
     out = cli("bench", "m", "--runs", "2", "--seq", "1:4:8").out
     assert "The result takes packed inputs." in out
     assert ("The precision is fp16, since it is the fastest" in out) == bool(gpus)
