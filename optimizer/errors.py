@@ -23,6 +23,14 @@ class BuildFailed(Error):
     exit_status = 3
 
 
+class SlowerIn8Bits(Error):
+    """The engine in 8 bits lost to the same one without them. No slower form of it may be tried instead."""
+
+
+class DeviceFault(Error):
+    """The GPU has failed in a way that leaves CUDA unusable until the process is started again."""
+
+
 def one_line(error: object, limit: int = 400) -> str:
     """Another library's message, shortened to one line so that it can be quoted in ours."""
     text = " ".join(str(error).split()) or type(error).__name__
