@@ -60,7 +60,7 @@ def _with_text_length(source: LightModel, settings: Settings) -> LightModel:
         return replace(source, text=replace(source.text, max_length=settings.max_length), is_for_text=True)
     for_text = replace(source, is_for_text=True)
     if source.is_for_text or settings.seq or (for_text.default_length or 0) <= default_seq(None).most:
-        return source
+        return for_text
     # Only the graph shows whether this ONNX file is there to score or embed texts, and how long they may be.
     profiles = for_whole_texts(Settings(), for_text.default_length)
     fused = fuse(source, Settings(before=settings.before), longest=ProfileSpec(profiles).longest)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..compiler.caveats import KEEPS_PADDING
 from ..compiler.pipeline import fuse
-from ..errors import Error
+from ..errors import Error, SlowerIn8Bits
 from ..formats.metadata import read_metadata
 from ..onnx_model.light_model import LightModel
 from ..onnx_model.quantizers import is_quantized
@@ -26,6 +26,8 @@ def packed_if_possible(source: LightModel, settings: Settings, make: Callable[[S
         return make(replace(settings, varlen="packed"))
     try:
         return make(settings)
+    except SlowerIn8Bits:  # padding could win only by being slower without them too
+        raise
     except Error as error:
         # A quantized source has one more way to pass, which is open only with varlen off.
         if not (is_quantized(source) or _would_pack(source, settings)):

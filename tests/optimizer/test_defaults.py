@@ -11,6 +11,10 @@ from tests.support import ROOT
 from tests.support.compare import assert_close
 from tests.support.repositories import TEXTS, add_modules, ids_of, mean_embeddings, output_for, repository, write_json
 from tests.support.sentences import AWKWARD_TEXTS, SENTENCES
+from trtfuse.defaults import read_with_defaults
+from trtfuse.errors import SlowerIn8Bits
+from trtfuse.optimizing.varlen_fallback import packed_if_possible
+from trtfuse.options import Settings
 from trtfuse.passes.analysis.row_indices import Rows
 
 MEAN = "Pooling", {"pooling_mode": "mean"}
@@ -112,6 +116,18 @@ def test_options_that_describe_padded_inputs_keep_them(machine, embedder, tmp_pa
     assert trtfuse.optimize(embedder, pooling="none", samples=tmp_path / "left.jsonl").report.varlen == "off"
 
 
+def test_8_bits_that_are_slower_do_not_start_again_with_padding(embedder):
+    tried = []
+
+    def make(settings):
+        tried.append(settings.varlen)
+        raise SlowerIn8Bits("int8 takes longer")
+
+    with pytest.raises(SlowerIn8Bits):
+        packed_if_possible(*read_with_defaults(embedder, Settings(varlen=None)), make)
+    assert tried == ["auto"]
+
+
 def test_auto_suits_any_source(source):
     packed = trtfuse.optimize(onnx.load(source), varlen="auto", pooling="none")
     assert trtfuse.optimize(packed, varlen="auto").report.varlen == packed.report.varlen == "packed"
@@ -171,7 +187,8 @@ def test_a_reranker_that_ships_onnx_takes_its_whole_length(machine, tmp_path, na
     repository(tmp_path / "m", head="first", positions=700)
     write_json(tmp_path / "m/tokenizer_config.json", {"model_max_length": stated})
     report = trtfuse.build(tmp_path / name, tmp_path / "e", "fp32", "off", verify=False, **options).report
-    assert report.text.truncates_at == report.engine["profiles"][-1]["input_ids"][2][1] == limit
+    longest = max(profile["input_ids"][2][1] for profile in report.engine["profiles"])
+    assert report.text.truncates_at == longest == limit
 
 
 @pytest.mark.hub
