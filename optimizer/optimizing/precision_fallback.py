@@ -45,6 +45,6 @@ def in_fastest_precision(source: LightModel, settings: Settings, make: Callable[
         result = make(replace(settings, precision="fp32", keep_fp32=()))
     except (BuildFailed, Unsupported) as error:
         raise CheckFailed(f"{failure}; that was in fp16, and in fp32 {error}") from None
-    advice = "for more speed, --precision fp16 searches longer, and --tolerance accepts a larger error"
+    advice = "for more speed, --precision fp16 tries longer to mend that, and --tolerance accepts a larger error"
     result.report.precision_reason = f"{reason}; {advice}"
     return result
