@@ -11,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 
 import trtfuse
 from benchmarks.text import cpu_peers
@@ -18,7 +19,7 @@ from benchmarks.text.corpus import paragraphs
 from benchmarks.text.cpu_peers import Embed, Encoder
 from trtfuse.onnx_model.cores import usable_cores
 
-MODELS = ["sentence-transformers/all-MiniLM-L6-v2", "sentence-transformers/all-mpnet-base-v2"]
+MODELS = {"sentence-transformers/all-MiniLM-L6-v2": 256, "sentence-transformers/all-mpnet-base-v2": 128}  # texts
 CALLS = {"One call": None, "Calls of 16": 16, "Calls of 1": 1}  # the texts in a call. None is all of them.
 TARGETS = {"fp32": (1.5, 2, 1.1), "INT8": (1.8, 2, 1)}  # times the fastest peer of that precision, for each of `CALLS`
 OURS = "trtfuse"
@@ -31,7 +32,7 @@ Contender = tuple[str, str]  # a runtime and a precision
 def contenders(model: str, folder: Path, threads: int) -> dict[Contender, Embed]:
     found: dict[Contender, Embed] = {}
     for precision, quantize in (("fp32", None), ("INT8", "int8")):
-        result = trtfuse.optimize(model, varlen="packed", pooling="auto", quantize=quantize)
+        result = trtfuse.optimize(model, quantize=quantize)
         session = trtfuse.load(result, threads=threads)
         print(f"{OURS} {precision} runs in {session.runs_on}")
         found[OURS, precision] = session.embed
@@ -86,13 +87,13 @@ def table(rates: Sequence[Mapping[Contender, float]], cosines: Mapping[Contender
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=MODELS)
-    parser.add_argument("--texts", type=int, default=256)
+    parser.add_argument("models", nargs="*", default=list(MODELS))
+    parser.add_argument("--texts", type=int)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=usable_cores())
     args = parser.parse_args()
-    texts = paragraphs(args.texts)
     for model in args.models:
+        texts = paragraphs(args.texts or MODELS.get(model, 128))
         with tempfile.TemporaryDirectory() as folder:
             embedders = contenders(model, Path(folder), args.threads)
             for embed in embedders.values():  # to warm up
@@ -102,8 +103,6 @@ def main() -> None:
         exact = vectors[0][OURS, "fp32"]
         cosines = {name: float((own * exact).sum(1).mean()) for name, own in vectors[0].items()}
         print(f"\n{model}, {len(texts)} texts, {args.threads} threads", *table(rates, cosines), sep="\n", flush=True)
-    import onnxruntime
-
     print(f"ONNX Runtime {onnxruntime.__version__}, OpenVINO {version('openvino')}, CT2 {version('ctranslate2')}")
 
 

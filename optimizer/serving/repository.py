@@ -173,7 +173,7 @@ def _write_engine(source: LightModel, path: Path, settings: Settings) -> Result:
         settings,
         precision=settings.precision or "auto",
         # The server forms batches of any size, so every range starts at 1.
-        batch=[given._replace(least=1) for given in ranges["batch"]],
+        batch=[given._replace(least=1) for given in ranges["batch"]] or [DEFAULT_BATCH],
         seq=[given._replace(least=1) for given in ranges["seq"]],
     )
     return write_in_fastest_precision(source, path, settings)
