@@ -5,13 +5,12 @@ import onnx
 from trtfuse.plugins.ops.attention import FusedAttention
 from trtfuse.plugins.ops.base import DOMAIN
 from trtfuse.plugins.ops.catalog import OPS
-from trtfuse.plugins.ops.fully_connected import FullyConnected
 from trtfuse.plugins.ops.quantized import QuantizedFullyConnected
 
 from ...onnx_model.cpu_runner import Arrays
 from .attention import has_cpu_body, rewrite_attention
 from .integer_products import describe_products
-from .projections import has_plain_gelu, is_integer_product, rewrite_gelu, rewrite_integer_product
+from .projections import is_integer_product, rewrite_integer_product
 from .rewriter import Rewriter
 
 
@@ -24,8 +23,6 @@ def use_cpu_bodies(model: onnx.ModelProto, weights: Arrays) -> str | None:
             rewrite_attention(rewriter, op, node)
         elif isinstance(op, QuantizedFullyConnected) and is_integer_product(rewriter, op, node):
             weights_are_signed.append(rewrite_integer_product(rewriter, op, node))
-        elif isinstance(op, FullyConnected) and has_plain_gelu(op):
-            rewrite_gelu(rewriter, op, node)
         else:
             rewriter.keep(node)
     rewriter.finish()

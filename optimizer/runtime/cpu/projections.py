@@ -1,24 +1,12 @@
-"""Bodies for projections. One in INT8 is a product of integers, with the codes and scales of its stored Q/DQ body."""
+"""The body of an INT8 projection: a product of integers, with the codes and scales of its stored Q/DQ body."""
 
 import onnx
 
 from trtfuse.plugins.ops.base import Role
-from trtfuse.plugins.ops.fully_connected import FullyConnected
 from trtfuse.plugins.ops.quantized import SMALLEST_PEAK, QuantizedFullyConnected
 
 from .integer_products import ZERO_POINT, signed_weights_are_exact
 from .rewriter import CONTRIB, Rewriter, int_lists
-
-_BIAS_GELU = f"out = {CONTRIB}.BiasGelu(product, bias)"  # one pass over the widest tensor of a layer, and not two
-
-
-def has_plain_gelu(op: FullyConnected) -> bool:
-    return op.activation == "Gelu" and not op.gated
-
-
-def rewrite_gelu(rewriter: Rewriter, op: FullyConnected, node: onnx.NodeProto) -> None:
-    """For a product in floats."""
-    rewriter.call(op.op_type, f"{op.product()}  {_BIAS_GELU}", op.bind(node.input), {"out": node.output[0]})
 
 
 def is_integer_product(rewriter: Rewriter, op: QuantizedFullyConnected, node: onnx.NodeProto) -> bool:
@@ -41,7 +29,7 @@ def rewrite_integer_product(rewriter: Rewriter, op: QuantizedFullyConnected, nod
         lines.append("smooth = Mul(rows, smoothing)" if is_smoothed else "smooth = Identity(rows)")
         lines.append(_rounded_by_token(len(weight)))
     lines.append(f"{_product(is_signed)}  product = Squeeze(products, first)")
-    lines.append(_BIAS_GELU if has_plain_gelu(op) else op.after_product())
+    lines.append(op.after_product())
     rewriter.call(op.op_type, "\n".join(lines), inputs, {"out": node.output[0]})
     return is_signed
 
