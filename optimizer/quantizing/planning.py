@@ -23,7 +23,8 @@ logger = logging.getLogger(__name__)
 
 _TOKENS = 640  # on which each projection is measured
 # Each stage is a loss to reach, as a part of the limit, and the share of the weights that may be left out for it.
-_STAGES = ((0.5, 0.1), (0.8, 0.5))
+# The first is a cosine of about 0.998. To aim lower is costly, since a CPU multiplies floats at a third of the speed.
+_STAGES = ((0.6, 0.1), (0.8, 0.5))
 _STRICTER = 0.75  # times the loss of a plan that failed on other inputs, which is the next plan's limit
 
 

@@ -96,6 +96,9 @@ def test_the_worst_are_left_out_until_the_limit_is_met():
     assert shares == {3: pytest.approx(0.68, abs=0.01), 7: pytest.approx(0.30, abs=0.01)}
     assert len(worst_few(dict.fromkeys(errors, 100), loss_with, 1e-3, lambda *_: None)) == 10
     assert worst_few(dict.fromkeys(errors, 100), loss_with, 0.9, lambda *_: None) == {}
+    loss = loss_with(errors)
+    assert worst_few(dict.fromkeys(errors, 100), loss_with, loss / 0.59, lambda *_: None) == {}
+    assert list(worst_few(dict.fromkeys(errors, 100), loss_with, loss / 0.61, lambda *_: None)) == [3]
 
 
 def test_more_is_left_out_if_other_inputs_lose_more_than_calibration_did(tmp_path):
