@@ -89,7 +89,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS))
     parser.add_argument("--texts", type=int)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=usable_cores())
     args = parser.parse_args()
     for model in args.models:
@@ -101,7 +101,7 @@ def main() -> None:
                 embed(texts[:1])
             rates, vectors = zip(*(race(embedders, texts, size, args.rounds) for size in CALLS.values()))
         exact = vectors[0][OURS, "fp32"]
-        cosines = {name: float((own * exact).sum(1).mean()) for name, own in vectors[0].items()}
+        cosines = {name: float((vectors[0][name] * exact).sum(1).mean()) for name in embedders}
         print(f"\n{model}, {len(texts)} texts, {args.threads} threads", *table(rates, cosines), sep="\n", flush=True)
     print(f"ONNX Runtime {onnxruntime.__version__}, OpenVINO {version('openvino')}, CT2 {version('ctranslate2')}")
 

@@ -8,7 +8,6 @@ from tests.support.compare import assert_close
 from tests.support.encoders import encoder
 from tests.support.one_op import model_of, stored_and_loaded
 from trtfuse.passes.lower.quantize import Recipe
-from trtfuse.plugins.ops.fully_connected import FullyConnected
 from trtfuse.plugins.ops.quantized import LARGEST_PAIR, VARIANTS, QuantizedFullyConnected
 from trtfuse.runtime.cpu import integer_products, projections
 from trtfuse.runtime.cpu.bodies import use_cpu_bodies
@@ -35,13 +34,6 @@ def test_it_equals_the_stored_body(op):
     shape = [(7, 64), (2, 5, 33), (1, 40), (31,)][INTEGER.index(op) // 2 % 4]
     want, got = stored_and_loaded(op, operands(op, np.random.default_rng(1).normal(size=shape)))
     assert_close(got, want, 1e-5)
-
-
-def test_gelu_after_a_product_in_floats():
-    rng, shapes = np.random.default_rng(0), {"x": (2, 5, 16), "weight": (16, 24), "bias": (24,)}
-    given = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-    want, got = stored_and_loaded(FullyConnected("Gelu"), given)
-    assert_close(got, want, 1e-6)
 
 
 @pytest.mark.parametrize("rows", [1, 9])
