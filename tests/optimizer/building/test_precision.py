@@ -79,7 +79,9 @@ def test_a_search_whose_tries_are_slow_is_left_to_an_explicit_precision(machine,
     monkeypatch.setattr(fp32_fallback, "_SHORT_TRIAL", 0)
     monkeypatch.setattr(fp32_fallback, "_QUICK_TRY", -1)
     source = chain([LOSSY, *[PRODUCT] * 3], large=3000.0)
-    assert trtfuse.build(source, tmp_path / "e").report.precision == "fp32"
+    report = trtfuse.build(source, tmp_path / "e").report
+    assert report.precision == "fp32"
+    assert "--precision fp16 tries longer" in report.precision_reason
     assert trtfuse.build(source, tmp_path / "e", "fp16").report.kept_fp32
 
 
