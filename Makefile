@@ -13,8 +13,9 @@ export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: test lint serve-test gpu tune gpu-wheels tree
 
+# Each core has a worker, so the libraries' own threads would only spin. A test of threads asks for them.
 test: $(VENV)/installed tree
-	$(BIN)/pytest -n auto
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 LOKY_MAX_CPU_COUNT=1 $(BIN)/pytest -n auto --dist worksteal
 
 lint: $(VENV)/installed tree
 	$(BIN)/ruff check .
