@@ -55,6 +55,7 @@ def test_the_tensorrt_backend_never_merges_the_rows_of_a_request(deploy, tmp_pat
     front, inner = config(tmp_path / "models/m"), config(tmp_path / "models/m_internal")
     assert (front.platform, front.max_batch_size) == ("ensemble", 1)
     assert front.ensemble_scheduling.step[0].model_name == inner.name
+    assert [group.kind for group in inner.instance_group] == [KIND_GPU]
     assert (inner.backend, inner.max_batch_size, inner.input[0].allow_ragged_batch) == ("tensorrt", 16, True)
     assert {one.target_name[0]: model_config_pb2.BatchInput.Kind.Name(one.kind) for one in inner.batch_input} == {
         "cu_seqlens": "BATCH_ACCUMULATED_ELEMENT_COUNT_WITH_ZERO",
