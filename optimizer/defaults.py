@@ -31,15 +31,18 @@ def read_with_defaults(model: Model, settings: Settings) -> tuple[LightModel, Se
             source = _as_published(read_named(model, repository, progress=settings.progress), repository, settings)
         else:
             source = read_with_pooling(model, settings, repository)
-        is_checkpoint = source.text is not None or has_tokenizer(repository)
+        is_checkpoint = _is_checkpoint(source, repository)
     varlen = settings.varlen or ("auto" if is_checkpoint else "off")
     return _with_text_length(source, settings), replace(settings, varlen=varlen)
 
 
+def _is_checkpoint(source: LightModel, repository: Repository) -> bool:
+    return source.text is not None or has_tokenizer(repository)
+
+
 def _as_published(source: LightModel, repository: Repository, settings: Settings) -> LightModel:
     """With the modules that follow the encoder. A classifier lists none, and keeps its own head."""
-    is_checkpoint = source.text is not None or has_tokenizer(repository)
-    if not is_checkpoint or read_metadata(source.proto) or len(modules_of(repository)) < 2:
+    if not _is_checkpoint(source, repository) or read_metadata(source.proto) or len(modules_of(repository)) < 2:
         return without_pooling(source, repository, settings)
     try:
         if source.text is None:

@@ -202,8 +202,9 @@ def finish(narrowed: Narrowed, settings: Settings, *, packed_attention: bool = F
         if fused_op(node.domain, node.op) and "aot" in node.attrs:
             node.attrs["aot"] = int(not settings.jit)
 
-    metadata = Metadata(narrowed.precision, unpadded.varlen, target, interface, source.pooling, source.text)
-    metadata = replace(metadata, normalize=source.normalize)
+    metadata = Metadata(
+        narrowed.precision, unpadded.varlen, target, interface, source.pooling, source.text, normalize=source.normalize
+    )
     if quantization and quantization.scaling != "weights only":
         metadata = replace(metadata, quantize=quantization.format)
     elif source.earlier:

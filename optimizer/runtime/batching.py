@@ -54,7 +54,7 @@ def keep_cores_busy(tokens_in_batches: Sequence[int], cores: int) -> bool:
     loads = [0] * cores  # a heap
     for tokens in tokens_in_batches:
         heapq.heapreplace(loads, loads[0] + tokens)
-    return cores > 1 and max(loads) <= _MOST_UNEVEN * sum(loads) / cores
+    return cores > 1 and 0 < max(loads) <= _MOST_UNEVEN * sum(loads) / cores
 
 
 def _shortest_first(lengths: Sequence[int]) -> list[int]:

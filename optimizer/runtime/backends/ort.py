@@ -114,7 +114,7 @@ class OnnxRuntime(Backend):
         self, work: Callable[[Job], Arrays], jobs: Sequence[Job], side_by_side: bool
     ) -> Generator[Arrays, None, None]:
         """Side by side, jobs get a core each. Attention and the small ops do not spread well over several."""
-        if not (side_by_side and jobs):
+        if not side_by_side:
             yield from map(work, jobs)
             return
         with self._lock:

@@ -70,3 +70,4 @@ def test_a_call_is_shared_among_the_cores_only_if_that_keeps_them_busy():
     assert keep_cores_busy([1000] * 9, 2)
     assert not keep_cores_busy([8000, 100, 100], 2)
     assert not keep_cores_busy([1000, 1000], 8)
+    assert not keep_cores_busy([], 2)
