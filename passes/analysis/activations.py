@@ -1,10 +1,12 @@
 """Recognize an activation function in any spelling, by evaluating it on a grid of values.
 
-A grid identifies a smooth curve, and would miss a step or a clamp between its points. So the spelling may only use
-smooth ops, and may branch only on the sign of its input.
+A grid identifies a smooth curve, and would miss a step, a bump or a clamp between its points. So the spelling may bend
+only near 0, where the grid is dense: it branches only on the sign of its input, each curve in it is centred on 0, and
+it divides only by what comes from a curve.
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 import onnx
@@ -15,22 +17,24 @@ from trtfuse.plugins.ops.fully_connected import ACTIVATIONS
 
 from ..ir.evaluate import evaluator
 from ..ir.graph import Graph
-from ..ir.identity import IdentityMap
+from ..ir.identity import IdentityMap, IdentitySet
 from ..ir.traversal import is_op, readers
 
 # Dense where the curves bend, with tiny values and 0 itself, since a division may follow.
-_MAGNITUDES = np.concatenate([np.geomspace(1e-30, 1e-2, 15), np.linspace(1 / 16, 8, 128), np.geomspace(10, 1e4, 13)])
+_MAGNITUDES = np.concatenate(
+    [np.geomspace(1e-30, 1e-2, 15), np.linspace(1 / 16, 8, 128), np.geomspace(10, 1e4, 25), np.geomspace(1e5, 1e37, 17)]
+)
 _GRID = np.concatenate([-_MAGNITUDES, [0], _MAGNITUDES]).astype(np.float32)
 # A half-precision export rounds GELU's constants, which moves it by 3e-5. Its tanh form is 5e-4 away.
 _TOLERANCE = 5e-5 * np.minimum(1, 4 * abs(_GRID))
 _MAX_NODES = 32
 _MAX_STAGES = 5  # `2 * sigmoid(2 * z) - 1` has four. The limit keeps a long chain of nodes cheap.
 
-_POLYNOMIAL = ("Add", "Identity", "Mul", "Neg", "Sub", "Sum")
-_SMOOTH = (*_POLYNOMIAL, "Div", "Erf", "Exp", "Gelu", "Log", "Pow", "Reciprocal", "Sigmoid", "Softplus", "Sqrt", "Tanh")
+_ARITHMETIC = ("Add", "Div", "Identity", "Mul", "Neg", "Pow", "Reciprocal", "Sub", "Sum")
+_CURVES = ("Erf", "Exp", "Gelu", "Sigmoid", "Tanh")
 _BY_SIGN = ("Abs", "Clip", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min", "Relu", "Sign")
 _BY_CONDITION = ("Cast", "Not", "Where")  # on the result of such a comparison
-_CURVED = ("Erf", "Exp", "Gelu", "Sigmoid", "Tanh", *_BY_SIGN)  # every known activation needs one of these
+_CURVED = (*_CURVES, *_BY_SIGN)  # every known activation needs one of these
 
 
 @functools.cache
@@ -53,9 +57,13 @@ def activation_after(graph: Graph, z: gs.Tensor) -> tuple[str, gs.Tensor] | None
     if not ends or not any(node.op in _CURVED for node in nodes) or graph.dtype(z) != _GRID.dtype:
         return None
     values, (names, curves), found = IdentityMap([(z, _GRID)]), _curves(), None
-    is_curved = False
+    is_curved, uncurved = False, IdentitySet([z])  # the tensors that `z` reaches past every curve
     for node in nodes:
         arrays = [values[x] if x in values else graph.fixed(x) if x.name else None for x in node.inputs]
+        if _may_bend_elsewhere(node, arrays, uncurved):
+            break
+        if node.op not in _CURVES and any(x in uncurved for x in node.inputs):
+            uncurved.update(node.outputs)
         (output,), (result,) = node.outputs, graph.operations.of(node).run(arrays)
         values[output] = result
         is_curved = is_curved or node.op in _CURVED
@@ -64,6 +72,17 @@ def activation_after(graph: Graph, z: gs.Tensor) -> tuple[str, gs.Tensor] | None
             if is_same.any() and graph.shapes(output) == graph.shapes(z) and result.dtype == _GRID.dtype:
                 found = names[is_same.argmax()], output
     return found
+
+
+def _may_bend_elsewhere(node: gs.Node, arrays: list[Any], uncurved: IdentitySet[gs.Tensor]) -> bool:
+    """Whether the node could give the function a feature away from 0. `arrays` are its inputs on the grid."""
+    if node.op in _CURVES:  # its argument must grow as z does, or as the cubic in GELU's tanh form
+        argument, z = abs(arrays[0].ravel().astype(np.float64)), abs(_GRID.astype(np.float64))
+        return not np.all((argument >= z / 4) & ((argument <= 4 * (z + z**3)) | (z > 1e12)))
+    if node.op == "Pow":
+        exponent = arrays[1].item() if arrays[1].size == 1 else None
+        return exponent not in ((1, 2, 3) if node.inputs[0] in uncurved else (-1, 1, 2, 3))
+    return node.op in ("Div", "Reciprocal") and node.inputs[-1] in uncurved
 
 
 def _function_of(graph: Graph, z: gs.Tensor) -> tuple[list[gs.Node], list[gs.Tensor]]:
@@ -92,7 +111,7 @@ def _readings(graph: Graph, tensor: gs.Tensor) -> int:
 
 
 def _is_part(graph: Graph, node: gs.Node, z: gs.Tensor, inside: IdentityMap[gs.Tensor, int]) -> bool:
-    if not is_op(node, *_SMOOTH, *_BY_SIGN, *_BY_CONDITION):
+    if not is_op(node, *_ARITHMETIC, *_CURVES, *_BY_SIGN, *_BY_CONDITION):
         return False
     if node.op in _BY_CONDITION and graph.dtype(node.inputs[0]).kind != "b":
         return False

@@ -29,6 +29,35 @@ def test_only_relu_itself_is_relu(body, is_relu):
     assert ("FullyConnectedRelu" in ops(fused(source).model)) == is_relu
 
 
+@pytest.mark.parametrize(
+    ("tail", "at"),
+    [
+        ("o = Sub(p, far)  s = Softplus(o)  y = Sub(r, s)", 1e6),
+        ("o = Sub(far, p)  s = Sigmoid(o)  y = Mul(r, s)", 1e6),
+        ("o = Div(r, vast)  s = Tanh(o)  y = Mul(s, vast)", 1e12),
+        ("o = Div(r, vast)  q = Mul(o, o)  s = Add(q, one)  y = Div(r, s)", 1e12),
+        ("o = Sub(p, near)  q = Mul(o, o)  n = Neg(q)  s = Exp(n)  y = Add(r, s)", 480),
+    ],
+)
+def test_what_follows_an_activation_far_from_zero_stays(tail, at):
+    constants = {"w": np.eye(8), "one": 1.0, "near": 480.0, "far": 6e4, "vast": 1e9}
+    source = graph(f"{X} => {Y} {{p = MatMul(x, w)  r = Relu(p)  {tail}}}", **constants)
+    feed = {"x": np.full((1, 1, 8), at, "f")}
+    np.testing.assert_allclose(run(fused(source).model, feed)["y"], run(source, feed)["y"], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("body", "name"),
+    [
+        ("n = Neg(p)  e = Exp(n)  d = Add(e, one)  y = Div(p, d)", "Silu"),
+        ("h = Div(p, two)  t = Tanh(h)  u = Add(t, one)  y = Mul(h, u)", "Silu"),
+    ],
+)
+def test_a_curve_may_be_spelled_with_another(body, name):
+    source = graph(f"{X} => {Y} {{p = MatMul(x, w)  {body}}}", w=(8, 8), one=1.0, two=2.0)
+    assert set(ops(fused(source).model)) == {f"FullyConnected{name}"}
+
+
 def test_a_chain_takes_a_few_evaluations_for_each_node(monkeypatch):
     steps = ["Mul(t{}, c)", "Add(t{}, c)", "Tanh(t{})"] * 100
     body = " ".join(f"t{index + 1} = {step.format(index)}" for index, step in enumerate(steps))
