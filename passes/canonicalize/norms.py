@@ -1,7 +1,7 @@
 """Any spelling of a norm over the last axis  ->  LayerNormalization(x, gamma, beta) or RMSNormalization(x, gamma).
 
-The subgraph around a square root is run in float64. Large rows give gamma and beta, tiny rows give epsilon, and
-rows of every size in between must then agree.
+The ops around a square root must amount to a norm's formula, which gives epsilon. They are then run in float64: two
+rows give gamma and beta, and random rows show that the statistics are taken over the last axis.
 """
 
 from collections.abc import Callable
@@ -28,6 +28,7 @@ from ..ir.traversal import (
     producer,
     readers,
 )
+from .norm_structure import Structure, structure_of
 
 _STATISTICS = REDUCTIONS | {"GlobalAveragePool"}
 _PARTS = (ELEMENTWISE | LAYOUTS | _STATISTICS | {"Expand", "BatchNormalization"}) - {"Cast"}
@@ -71,8 +72,8 @@ def _rewrite(graph: Graph, root: gs.Node) -> None:
         return
     for x in reversed(starts):
         ends = _ends(graph, root, x)
-        for y in reversed(ends):
-            if norm := _fit(graph, x, y):
+        for y in sorted(reversed(ends), key=lambda end: _is_bypassed(graph, root, x, end)):
+            if (structure := structure_of(graph, x, y)) and (norm := _fit(graph, x, y, structure)):
                 while (node := producer(y, *RESHAPES)) is not None and any(node.inputs[0] is end for end in ends):
                     y = node.inputs[0]  # others may read the norm before it is reshaped
                 graph.replace(y, reshape(graph, _emit(graph, x, norm), graph.shapes(y)))
@@ -114,6 +115,17 @@ def _ends(graph: Graph, root: gs.Node, x: gs.Tensor) -> list[gs.Tensor]:
     return [y for y in region if y in after and [(np.prod(s), *s[-1:]) for s in graph.shapes(y)] == sizes]
 
 
+def _is_bypassed(graph: Graph, root: gs.Node, x: gs.Tensor, y: gs.Tensor) -> bool:
+    """Whether the square root is needed for more than `y`, as for both terms of `norm - relu(norm - 5)`."""
+    nodes = ancestors([y], stop=lambda tensor: tensor is x or not graph.is_activation(tensor))
+    inside, after = IdentitySet(nodes), IdentitySet(root.outputs)
+    for node in nodes[:-1]:
+        if any(tensor in after for tensor in node.inputs):
+            after.update(node.outputs)
+    between = [tensor for tensor in after if tensor is not y]
+    return any(graph.is_output(tensor) or any(node not in inside for node in readers(tensor)) for tensor in between)
+
+
 def _is_parameter(graph: Graph, node: gs.Node, tensor: gs.Tensor) -> bool:
     """Whether the node's operand is a shape or a weight. An epsilon that changes with the length is neither."""
     if node.op in (*LAYOUTS, "Expand") and tensor is not node.inputs[0]:
@@ -136,28 +148,28 @@ def _rows(probe: Probe, x: gs.Tensor, rng: np.random.Generator) -> np.ndarray:
     return rows / rows.std(-1, keepdims=True)
 
 
-def _fit(graph: Graph, x: gs.Tensor, y: gs.Tensor) -> _Norm | None:
+def _fit(graph: Graph, x: gs.Tensor, y: gs.Tensor, structure: Structure) -> _Norm | None:
     """The norm that computes `y` from `x`, or None if no LayerNorm or RMSNorm does."""
     if graph.dtype(x) != np.float32 or graph.shapes(x)[0][-1] < 2:
         return None
-    rng, tiny, huge = np.random.default_rng(0), 1e-5, 1e7
+    if 0 < structure.epsilon < np.finfo(np.float32).tiny:  # a GPU would take it for 0
+        return None
+    rng = np.random.default_rng(0)
     run, unit = _in_float64(graph.probes[0], x, y), _rows(graph.probes[0], x, rng)
     with np.errstate(all="ignore"):
-        up, down = run(unit * huge)[0], run(unit * -huge)[0]
-        beta, gamma = (up + down) / 2, (up - down) / 2 / unit[0]
-        best = np.argmax(abs(gamma))
-        shrink = (run(unit * tiny)[0, best] - beta[best]) / gamma[best] / unit[0, best]
-        epsilon = tiny**2 * (shrink**-2 - 1)
-        centred = np.allclose(run((unit + 1) * huge)[0], up)
-        if not (np.isfinite([*gamma, *beta, epsilon]).all() and gamma[best] and epsilon > -1e-20):
+        up, down = run(unit)[0], run(-unit)[0]
+        beta, gamma = (up + down) / 2, (up - down) / 2 / unit[0] * np.sqrt(1 + structure.epsilon)
+        if not (np.isfinite([gamma, beta]).all() and gamma.any()):
             return None
-        norm = _Norm(centred, gamma, np.where(abs(beta) < 1e-12, 0, beta), float(np.float32(max(epsilon, 0))))
+        norm = _Norm(
+            structure.centred, gamma, np.where(abs(beta) < 1e-12, 0, beta), float(np.float32(structure.epsilon))
+        )
         for turn, probe in enumerate(graph.probes[:3]):
             rows = _rows(probe, x, rng)
             rows = rng.normal(size=rows.shape) + rng.normal(size=(len(rows), 1))
             # Rows of many magnitudes, including the one at which epsilon matters most.
             rows *= np.resize(np.roll([norm.epsilon**0.5 or 1, 1, 1e-2, 1e3, 1e-4, 1e-6], -turn), len(rows))[:, None]
-            if not np.allclose(_in_float64(probe, x, y)(rows), norm(rows), rtol=1e-6, atol=1e-6 * abs(gamma[best])):
+            if not np.allclose(_in_float64(probe, x, y)(rows), norm(rows), rtol=1e-6, atol=1e-6 * abs(gamma).max()):
                 return None
     return norm
 
