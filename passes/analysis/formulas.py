@@ -92,7 +92,7 @@ class Formula:
 
     def mean(self) -> "Formula":
         """The mean over the row."""
-        means = []
+        means: list[tuple[Term, float]] = []
         for product, coefficient in self.terms:
             degree = dict(product).get("element", 0)
             rest = [(base, exponent) for base, exponent in product if base != "element"]

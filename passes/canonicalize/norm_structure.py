@@ -7,6 +7,7 @@ neither has anything after it. So it stays in the graph, however rare such rows 
 import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from ..ir.traversal import RESHAPES, ancestors
 
 _LARGEST = float(np.finfo(np.float32).max)
 _MOVES = RESHAPES | {"Expand", "Transpose"}  # each keeps every element, at every size
-_ARITHMETIC = {
+_ARITHMETIC: dict[str, Callable[..., Formula]] = {
     "Abs": lambda x: x if x.lowest() >= 0 else (x * x) ** 0.5,
     "Add": operator.add,
     "Div": lambda a, b: a * b**-1,
