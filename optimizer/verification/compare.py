@@ -26,7 +26,7 @@ from .engine_trials import EngineTrials
 from .outputs import Expected
 from .reference import Reference
 from .tolerance import MIN_COSINE, TOLERANCE, Distance
-from .trials import Plan, Ranges, Trial, Trials, built_in, sampled
+from .trials import Plan, Ranges, Trial, Trials, built_in, refusal, sampled
 
 logger = logging.getLogger(__name__)
 
@@ -173,7 +173,7 @@ def _expectations(reference: Reference, subject: Subject, text: Sequence[Feed]) 
     for number, plan in enumerate(trials.plans(not subject.is_slow, subject.extra_sizes)):
         trial = trials.draw(plan, number)
         if subject.takes(in_results_form(interface, trial.feed)) and (
-            ran := _run_generated(reference, trials, plan, number)
+            ran := _run_generated(reference, interface, trials, plan, number)
         ):
             trial, outputs = ran
             yield trial, Expected(reference, interface, trial.feed, outputs, is_half, plan.values == "unusual")
@@ -195,17 +195,22 @@ def _expectations(reference: Reference, subject: Subject, text: Sequence[Feed]) 
 
 
 def _run_generated(
-    reference: Reference, trials: Trials, plan: Plan, number: int
+    reference: Reference, interface: Interface, trials: Trials, plan: Plan, number: int
 ) -> tuple[Trial, dict[str, np.ndarray]] | None:
-    """Where the source refuses what was drawn, plainer values are tried. None if the trial is to be skipped."""
+    """Where the source or the result refuses what was drawn, plainer values are tried. None if it is to be skipped."""
     failures = []
-    for values in (plan.values, "ones", "zeros"):
+    for values in dict.fromkeys((plan.values, "usual", "ones", "zeros")):
         layout = plan.layout if values != "zeros" else "no padding"
         trial = trials.draw(plan._replace(values=values, layout=layout), number)
+        if cause := refusal(interface, trial.feed):
+            logger.info("the result refuses the trial at %s: %s", trial.label, cause)
+            continue
         try:
             return trial, reference.run(trial.feed)
         except RunFailed as error:
             failures.append(f"the source does not run at {trial.label}: {error}")
+    if not failures:
+        return None
     if plan.optional or reference.source.samples:
         logger.info("skipped a trial, since %s", failures[0])
         return None

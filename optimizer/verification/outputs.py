@@ -1,7 +1,7 @@
 """Measure how far one trial's outputs are from the source's, wherever the source defines them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -24,8 +24,24 @@ class Expected:
     outputs: dict[str, np.ndarray]
     is_half: bool
     is_unusual: bool = False  # its values may mean nothing to the source, so no row of it need be defined
+    other_outputs: Arrays = field(default_factory=dict)  # what is compared instead, once ties are broken differently
 
-    def distances(self, actual: Arrays, limit: float, has_spare_rows: bool = False) -> Iterator[tuple[str, Distance]]:
+    def distances(self, actual: Arrays, limit: float, has_spare_rows: bool = False) -> list[tuple[str, Distance]]:
+        """After a mismatch, the source may break its ties as the result did. Every element is still compared."""
+        found = list(self._distances(actual, limit, has_spare_rows))
+        if not any(apart.fault(limit) for _, apart in found):
+            return found
+
+        def squared_error(outputs: Arrays) -> float:
+            pairs = (replace(self, other_outputs=outputs)._aligned(n, actual[n], has_spare_rows) for n in outputs)
+            with np.errstate(all="ignore"):
+                return sum(np.square(np.nan_to_num(got - want, posinf=0, neginf=0)).sum() for want, got in pairs)
+
+        if outputs := self.reference.with_ties_broken(self.feed, limit, squared_error):
+            return list(replace(self, other_outputs=outputs)._distances(actual, limit, has_spare_rows))
+        return found
+
+    def _distances(self, actual: Arrays, limit: float, has_spare_rows: bool) -> Iterator[tuple[str, Distance]]:
         for name in self._names(actual):
             want, got = self._aligned(name, actual[name], has_spare_rows)
             if np.isfinite(want).all() and not np.isfinite(got).all():
@@ -105,7 +121,11 @@ class Expected:
         if real is None or len(want) != len(real):
             yield np.ones(len(want), bool)
             if (rows := self._rows_and_columns) and len(want) == rows[0]:
-                yield ~reference.rows_with_a_blind_query(self.feed, np.ones(rows, bool))
+                yield np.asarray(~reference.blind_queries(self.feed, *rows).any(1))
+            elif real is not None and (blind := reference.blind_queries(self.feed, *real.shape) & ~real).any():
+                reads = self._reads(name, blind)  # the batch is not its first axis, so elements are left out
+                if reads.shape == want.shape and reads.any():
+                    yield ~reads
             return
         counts = np.ones(real.shape if is_by_token else len(real), bool)
         if is_by_token and not real.all():
@@ -117,11 +137,20 @@ class Expected:
                 counts &= real[:, column] if -real.shape[1] <= column < real.shape[1] else False
         yield counts
         if not is_by_token and not real[:, 0].all():
-            counts = counts & ~reference.rows_that_pool_padding(self.feed, self.outputs, name, real)
+            counts = counts & ~self._rows_that_read(name, ~real & (np.arange(real.shape[1]) == 0))
             yield counts
-        pooled = np.arange(real.shape[1]) == real.shape[1] - 1
-        blind = reference.rows_with_a_blind_query(self.feed, real if is_by_token else real | pooled)
-        yield counts & (~blind[:, None] if is_by_token else ~blind)
+        blind = reference.blind_queries(self.feed, *real.shape)
+        undefined = (blind & real).any(1)
+        yield counts & (~undefined[:, None] if is_by_token else ~undefined & ~self._rows_that_read(name, blind & ~real))
+
+    def _reads(self, name: str, tokens: np.ndarray) -> np.ndarray:
+        if name not in self._tensors:
+            return np.zeros(len(tokens), bool)
+        return self.reference.reads_tokens(self.feed, self.outputs, name, tokens)
+
+    def _rows_that_read(self, name: str, tokens: np.ndarray) -> np.ndarray:
+        """bool [batch]: the rows that have one of the `tokens`, and whose pooled output reads it."""
+        return np.asarray(tokens.any(1) & self._reads(name, tokens).reshape(len(tokens), -1).any(1))
 
     @property
     def _tensors(self) -> list[str]:
@@ -154,7 +183,7 @@ class Expected:
 
     def _aligned(self, name: str, got: np.ndarray, has_spare_rows: bool) -> tuple[np.ndarray, np.ndarray]:
         """The source's output and the result's, as floats of one shape, with their padding."""
-        want, earlier = self.outputs[name], self.reference.source.earlier
+        want, earlier = self.other_outputs.get(name, self.outputs[name]), self.reference.source.earlier
         if not isinstance(want, np.ndarray):  # a sequence of tensors
             want, got = (np.concatenate([np.ravel(part) for part in value]) for value in (want, got))
         if got.dtype != want.dtype:

@@ -6,7 +6,7 @@ has shown that no other token can see it.
 
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import onnx
@@ -14,14 +14,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 from onnx import helper, numpy_helper
 
 from trtfuse.passes.ir.packing import Packing
-from trtfuse.passes.ir.signature import SEQ, Padding
+from trtfuse.passes.ir.signature import BATCH, SEQ, Padding
 
 from ..compiler.samples import Feed
 from ..compiler.stages import Source
 from ..errors import Error
 from ..onnx_model.cpu_runner import Arrays, GraphRunner, RunFailed
 from ..onnx_model.light_model import LightModel
-from .choices import choices_of
+from .choices import Ties, choices_of
 from .tolerance import FILL, TOLERANCE, distance
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,36 @@ class Reference:
 
     def run(self, feed: Feed) -> dict[str, np.ndarray]:
         """The outputs, and the scores behind each choice. Raises `RunFailed`."""
-        return self._runner.run(self._packing.pack(feed) if self._packing else feed)
+        return self._unsqueezed(self._runner.run(self._in_its_form(feed)), feed)
+
+    def with_ties_broken(self, feed: Feed, limit: float, error: Callable[[Arrays], float]) -> Arrays | None:
+        """The outputs with the source's ties broken so that their `error` is lowest. None if that changes nothing."""
+        if self._ties is None:
+            return None
+        try:
+            found = self._ties.closest(self._in_its_form(feed), limit, lambda own: error(self._unsqueezed(own, feed)))
+        except RunFailed as failure:
+            logger.info("could not break the source's ties in another way: %s", failure)
+            return None
+        return found and self._unsqueezed(found, feed)
+
+    @functools.cached_property
+    def _ties(self) -> Ties | None:
+        """It is loaded only after a mismatch."""
+        return Ties.of(self.source.model)
+
+    def _in_its_form(self, feed: Feed) -> Arrays:
+        return self._packing.pack(feed) if self._packing else feed
+
+    def _unsqueezed(self, outputs: Arrays, feed: Feed) -> dict[str, np.ndarray]:
+        """A Squeeze with no axes also drops a batch or a length of 1. Each per-token output gets those back."""
+        outputs, inputs = dict(outputs), self.source.signature.inputs
+        sizes = {dim: size for spec in inputs for dim, size in zip(spec.dims, np.shape(feed[spec.name]))}
+        for name, tokens in self.source.token_outputs.items() if not self._packing else ():
+            if name in outputs and outputs[name].ndim < len(tokens.order):
+                shape = (sizes.get(BATCH, 1), sizes.get(SEQ, -1), *tokens.rest)
+                outputs[name] = outputs[name].reshape([shape[place] for place in np.argsort(tokens.order)])
+        return outputs
 
     def outputs(self, feed: Feed) -> dict[str, np.ndarray]:
         found = self.run(feed)
@@ -117,23 +146,22 @@ class Reference:
                 return True
         return False
 
-    def rows_that_pool_padding(self, feed: Feed, outputs: Arrays, name: str, real: np.ndarray) -> np.ndarray:
-        """bool [batch]: the rows whose first token is padding, and whose pooled output `name` reads that token."""
-        after = self.run(self._changed(feed, ~real & (np.arange(real.shape[1]) == 0), ""))[name]
-        return ~real[:, 0] & (after != outputs[name]).reshape(len(after), -1).any(1)
+    def reads_tokens(self, feed: Feed, outputs: Arrays, name: str, tokens: np.ndarray) -> np.ndarray:
+        """Which elements of the output `name` change with the `tokens`, which is bool [batch, seq]."""
+        before = outputs[name]
+        after = self.run(self._changed(feed, tokens, ""))[name] if tokens.any() else before
+        return np.atleast_1d((after != before) & ~np.isnan(before))
 
-    def rows_with_a_blind_query(self, feed: Feed, queries: np.ndarray) -> np.ndarray:
-        """bool [batch]: the rows in which one of the `queries`, bool [batch, seq], sees no key.
+    def blind_queries(self, feed: Feed, batch: int, seq: int) -> np.ndarray:
+        """bool [batch, seq]: the queries that see no key.
 
-        All its scores then carry the mask's fill, so rounding decides its weights, and they are not defined.
+        All their scores then carry the mask's fill, so rounding decides their weights, and those are not defined.
         """
-        batch, seq = queries.shape
-        blind = np.zeros(batch, bool)
+        blind = np.zeros((batch, seq), bool)
         if self._top_scores is not None and self._packing is None:
             for name, tops in self._top_scores.run(feed).items():
                 if name.endswith("/top") and tops.ndim > 2 and tops.shape[-2] == seq and not tops.size % (batch * seq):
-                    is_extreme = ~(abs(tops.astype(np.float64)) < FILL).reshape(batch, -1, seq)
-                    blind |= (is_extreme.any(1) & queries).any(1)
+                    blind |= ~(abs(tops.astype(np.float64)) < FILL).reshape(batch, -1, seq).all(1)
         return blind
 
     @functools.cached_property

@@ -1,7 +1,7 @@
 """The inputs that a result is verified on. They share no code and no seed with the probes that proposed its rewrites.
 
 Each input is drawn on its own: ids do not follow the mask, and a second mask does not follow the first. Only what the
-result's interface asks of its callers is kept to, such as right padding.
+result's interface asks of its callers is kept to, such as right padding, or a real token where a pooler reads.
 """
 
 import math
@@ -132,7 +132,11 @@ class Trials:
         self, spec: Input, padding: Padding, shape: tuple[int, ...], plan: Plan, rng: np.random.Generator
     ) -> np.ndarray:
         """Values for an input that marks padding."""
-        real = _lay_out(shape[0], math.prod(shape[1:]), plan.layout, rng).reshape(shape)
+        real = _lay_out(shape[0], math.prod(shape[1:]), plan.layout, rng)
+        for column in self._interface.assumes.real_columns:  # the result refuses padding where its pooler reads
+            if -real.shape[1] <= column < real.shape[1]:
+                real[:, slice(column + 1) if self._interface.packing and column >= 0 else column] = True
+        real = real.reshape(shape)
         if spec.role == "ids":
             ids = self._ids(spec, shape, rng)
             return np.where(real, np.where(ids == padding.value, (ids + 1) % spec.limit, ids), padding.value)
@@ -238,21 +242,25 @@ def _small_integers(graph: onnx.GraphProto) -> list[int]:
     return sorted(value for value in found | {0} if value >= 0)
 
 
+def refusal(interface: Interface, feed: Feed) -> str | None:
+    """Why `load` would not run the result on these inputs, or None if it would."""
+    try:
+        read_request(interface, feed)
+    except Error as error:
+        return str(error)
+    return None
+
+
 def sampled(interface: Interface, samples: Sequence[Feed]) -> Iterator[Trial]:
     """The user's own inputs. One that the result would refuse is an error."""
     for number, feed in enumerate(samples, 1):
-        try:
-            read_request(interface, feed)
-        except Error as error:
-            raise Error(f"sample batch {number} does not suit the result: {error}") from None
+        if cause := refusal(interface, feed):
+            raise Error(f"sample batch {number} does not suit the result: {cause}")
         yield Trial(f"sample batch {number}", feed, kind=SAMPLES)
 
 
 def built_in(interface: Interface, sentences: Sequence[Feed]) -> Iterator[Trial]:
     """Real text. A batch that the result would refuse, as one with its pad id among the tokens, is left out."""
     for number, feed in enumerate(sentences, 1):
-        try:
-            read_request(interface, feed)
-        except Error:
-            continue
-        yield Trial(SENTENCES + (f", batch {number}" if number > 1 else ""), feed, kind=SENTENCES)
+        if not refusal(interface, feed):
+            yield Trial(SENTENCES + (f", batch {number}" if number > 1 else ""), feed, kind=SENTENCES)
