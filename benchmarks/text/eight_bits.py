@@ -51,7 +51,11 @@ def contenders(model: str, folder: Path) -> Iterator[tuple[str, object, object]]
     source.model.save(folder / "source.onnx")
     yield "fp32", folder / "source.onnx", source.text
     for format in ("int8", "fp8"):
-        result = trtfuse.optimize(model, "fp16", "packed", pooling=MODELS[model], quantize=format)
+        try:
+            result = trtfuse.optimize(model, "fp16", "packed", pooling=MODELS[model], quantize=format)
+        except trtfuse.CheckFailed as error:
+            print(f"{model}, {format}: refused, since {error}", flush=True)
+            continue
         yield f"{format}, {result.report.quantization.share:.0%} of the weights", light_model(result), source.text
     feeds = iter(sentence_batches(source.signature, source.text, source.takes_pairs, CALIBRATION_SENTENCES))
     quantization.quantize_static(

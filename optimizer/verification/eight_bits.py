@@ -18,7 +18,7 @@ from ..onnx_model.cpu_runner import GraphRunner, RunFailed
 from ..onnx_model.light_model import LightModel
 from ..onnx_model.quantizers import Quantizers, integer_op
 from .compare import Subject, compared_up_to, limit_for, nothing_to_compare, runs, verify_result
-from .loss import LIMIT, WORST_SEQUENCE, Loss, LossMeter
+from .loss import LIMIT, WORST_SEQUENCE, Limit, LossMeter
 from .reference import Reference
 from .tolerance import MIN_COSINE
 from .trials import GENERATED, RESHAPED, SAMPLES, SENTENCES
@@ -26,7 +26,7 @@ from .trials import GENERATED, RESHAPED, SAMPLES, SENTENCES
 logger = logging.getLogger(__name__)
 
 START_FROM_FLOAT = "start from the float model, with --quantize int8 or fp8"
-_UNNATURAL = 2  # times the limit, for inputs other than those that the loss is stated on
+_UNNATURAL = 2  # times the limit, for the mean on inputs other than those that the loss is stated on
 _SLACK = 2  # times a known loss. Two roundings of the same values differ by up to 1.4 times the loss of one.
 _COARSEST_SOURCE = (2 - 2 * MIN_COSINE) ** 0.5  # the loss at the lowest cosine that any verification accepts
 
@@ -50,9 +50,12 @@ def verify_quantized(reference: Reference, subject: Subject, tolerance: float | 
         if kind in limits:
             limits[kind] = min(limits[kind], _SLACK * recorded + _float_limit(reference, subject))
     advice = "leave out --quantize, or accept the loss with --tolerance"
+    if subject.metadata.quantize == "fp8":
+        advice = f"try --quantize int8, which often loses less, {advice}"
     if measured.stated == GENERATED:
         advice = f"real inputs often lose less, so give --samples; or {advice}"
-    return measured.verdict(limits, advice)
+    worst = dict.fromkeys(measured.natural, WORST_SEQUENCE * limit)
+    return measured.verdict({kind: Limit.of(mean, worst.get(kind, np.inf)) for kind, mean in limits.items()}, advice)
 
 
 def verify_quantized_source(
@@ -78,10 +81,10 @@ def verify_quantized_source(
     measured = _Measured(reference, subject, unrounded)
     limits = {kind: _SLACK * measured.own[kind] + _float_limit(reference, subject) for kind in measured.losses}
     limits[measured.stated] = tolerance or min(limits[measured.stated], _COARSEST_SOURCE)
-    limits = {kind: max(limit, tolerance or 0) for kind, limit in limits.items()}
+    raised = {kind: Limit.of(max(limit, tolerance or 0)) for kind, limit in limits.items()}
     own = f"the source's own rounding loses {measured.own[measured.stated]:.2g}"
     advice = f"{own}; {START_FROM_FLOAT}, or accept the loss with --tolerance"
-    return with_first_step(measured.verdict(limits, advice), first_step)
+    return with_first_step(measured.verdict(raised, advice), first_step)
 
 
 def with_first_step(second: Verification, first: Verification | None) -> Verification:
@@ -141,13 +144,15 @@ class _Measured:
         if not self.losses:
             raise nothing_to_compare()
         self.stated = next(iter(self.losses))
+        # Random values stand for real ones only where there are none.
+        self.natural = [kind for kind in self.losses if kind != GENERATED or kind == self.stated]
 
-    def verdict(self, limits: dict[str, float], advice: str) -> Verification:
+    def verdict(self, limits: dict[str, Limit], advice: str) -> Verification:
         for way, found in (("", self.losses), (", as `load` runs it", self.losses_as_loaded)):
             for kind, loss in found.items():
                 logger.info("on %s%s: %s", kind, way, loss)
-                if not loss.is_within(limits[kind]):
-                    raise CheckFailed(f"verification failed: {_fault(loss, limits[kind])} on {kind}{way}; {advice}")
+                if fault := loss.fault(limits[kind]):
+                    raise CheckFailed(f"verification failed: {fault} on {kind}{way}; {advice}")
         higher = {
             kind: max(loss, self.losses_as_loaded.get(kind, loss), key=lambda loss: loss.mean)
             for kind, loss in self.losses.items()
@@ -155,23 +160,17 @@ class _Measured:
         loss, limit, subject = higher[self.stated], limits[self.stated], self.subject
         means = {kind: own.mean for kind, own in higher.items()}
         worst = max(own.worst for own in (*self.losses.values(), *self.losses_as_loaded.values()))
+        natural = [
+            found[kind] for found in (self.losses, self.losses_as_loaded) for kind in self.natural if kind in found
+        ]
         return Verification(
             ran=subject.ran,
             on=subject.on,
             trials=self.trials,
             error=loss.mean,
-            tolerance=limit,
-            cosine=1 if loss.lowest_cosine is None else loss.lowest_cosine,
-            min_cosine=max(0, 1 - (WORST_SEQUENCE * limit) ** 2) ** 0.5,
+            tolerance=limit.mean,
+            cosine=min((own.lowest_cosine for own in natural if own.lowest_cosine is not None), default=1),
+            min_cosine=min(limits[kind].cosine for kind in self.natural),
             compared_up_to=compared_up_to(subject, self.length),
             eight_bits=EightBitCheck(self.stated, loss.mean_cosine, means, worst, self.own.get(self.stated)),
         )
-
-
-def _fault(loss: Loss, limit: float) -> str:
-    if not np.isfinite(loss.mean):
-        return f"output {loss.output!r} is not finite"
-    cosine = "" if loss.mean_cosine is None else f", a mean cosine of {loss.mean_cosine:.4f},"
-    if loss.mean > limit:
-        return f"output {loss.output!r} has a loss of {loss.mean:.2g} (limit {limit:.2g}){cosine}"
-    return f"one sequence has a loss of {loss.worst:.2g} (limit {WORST_SEQUENCE * limit:.2g})"

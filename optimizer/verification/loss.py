@@ -16,6 +16,20 @@ LIMIT = 0.1
 WORST_SEQUENCE = 3  # times the limit
 
 
+class Limit(NamedTuple):
+    mean: float
+    worst: float  # of any one sequence
+
+    @staticmethod
+    def of(mean: float, worst: float = np.inf) -> "Limit":
+        return Limit(mean, min(worst, WORST_SEQUENCE * mean))
+
+    @property
+    def cosine(self) -> float:
+        """The lowest that a row can have at the worst loss."""
+        return max(0, 1 - self.worst**2) ** 0.5
+
+
 class Loss(NamedTuple):
     mean: float
     worst: float  # of any one sequence
@@ -23,8 +37,18 @@ class Loss(NamedTuple):
     lowest_cosine: float | None  # of any one sequence, as a mean over its rows
     output: str  # the one with the highest mean
 
-    def is_within(self, limit: float) -> bool:
-        return self.mean <= limit and self.worst <= WORST_SEQUENCE * limit
+    def fault(self, limit: Limit) -> str | None:
+        """What is wrong, in words, or None if the loss is within the limit."""
+        if not np.isfinite(self.mean):
+            return f"output {self.output!r} is not finite"
+        if self.mean > limit.mean:
+            cosine = "" if self.mean_cosine is None else f", a mean cosine of {self.mean_cosine:.4f},"
+            return f"output {self.output!r} has a loss of {self.mean:.2g} (limit {limit.mean:.2g}){cosine}"
+        if self.worst > limit.worst:
+            return f"one sequence has a loss of {self.worst:.2g} (limit {limit.worst:.2g})"
+        if self.lowest_cosine is not None and limit.cosine > max(0, self.lowest_cosine):
+            return f"one sequence has a cosine of {self.lowest_cosine:.4f} (limit {limit.cosine:.4f})"
+        return None
 
 
 class LossMeter:

@@ -12,7 +12,7 @@ from tests.support.encoders import draw, encoder, feed
 from tests.support.quantized import loss, products, with_scaled
 from tests.support.repositories import TEXTS, mean_embeddings, repository
 from trtfuse.quantizing.planning import worst_few
-from trtfuse.verification.loss import LossMeter
+from trtfuse.verification.loss import Limit, Loss, LossMeter
 
 SOURCE = encoder(layers=2)
 INPUTS, REAL = feed(SOURCE)
@@ -68,7 +68,7 @@ def test_a_saved_result_verifies_and_can_be_optimized_again(result):
 
 def test_over_the_limit_nothing_is_written(cli, source, tmp_path):
     flags = "optimize", source, "-o", "out.onnx", "--quantize", "fp8", "--tolerance"
-    assert cli(*flags, "0.001").is_refusal("has a loss of", "limit 0.001", "--tolerance", status=1)
+    assert cli(*flags, "0.001").is_refusal("has a loss of", "limit 0.001", "--quantize int8", "--tolerance", status=1)
     assert not (tmp_path / "out.onnx").exists()
     out = cli(*flags, "0.5", "--report", "r.json").out
     assert "100% of the layers' projection weights are in fp8" in out
@@ -162,6 +162,30 @@ def test_with_real_data_every_shape_is_measured_on_its_tokens(tmp_path, monkeypa
     rows = [row[real].tolist() for trial in seen for row, real in zip(trial.feed["ids"], trial.real) if real.sum() > 1]
     assert max(map(len, rows)) > 19
     assert all((row[0], row[-1]) == (1, 2) and set(row[1:-1]) <= {10, 11, 12, 13} for row in rows)
+
+
+def test_every_sequence_of_real_tokens_is_held_to_the_reported_cosine(tmp_path, monkeypatch):
+    """One sequence of a generated shape is made to lose 0.4, which leaves the mean far below its limit."""
+    np.savez(tmp_path / "s.npz", **INPUTS)
+    result = trtfuse.optimize(SOURCE, quantize="int8", samples=tmp_path / "s.npz")
+    found, add = result.report.verification, LossMeter.add
+    assert found.cosine > found.min_cosine == pytest.approx(0.91**0.5)
+
+    def spoiled(meter, trial, actual, *rest):
+        states = actual["states"].copy()
+        if len(states) == 17:
+            states[0] += 0.4 * states[0, :, ::-1]
+        add(meter, trial, {"states": states}, *rest)
+
+    monkeypatch.setattr(LossMeter, "add", spoiled)
+    with pytest.raises(trtfuse.CheckFailed, match=r"one sequence has a loss of 0.4.* \(limit 0.3\) on real tokens"):
+        trtfuse.optimize(SOURCE, quantize="int8", samples=tmp_path / "s.npz")
+
+
+def test_a_few_turned_tokens_count_by_their_cosine():
+    turned = Loss(mean=0.05, worst=0.29, mean_cosine=0.999, lowest_cosine=0.92, output="states")
+    assert "cosine of 0.9200" in turned.fault(Limit.of(0.1))
+    assert turned._replace(lowest_cosine=0.96).fault(Limit.of(0.1)) is None
 
 
 def test_a_model_with_no_projection(cli, tmp_path):
