@@ -1,6 +1,7 @@
 """The public functions `optimize`, `build`, `verify` and `explain`. Each turns its arguments into `Settings`."""
 
 import contextlib
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -10,8 +11,20 @@ from .defaults import read_with_defaults
 from .files import PathLike
 from .formats.report import Verification
 from .onnx_model.read import Model
+from .optimizing.library_check import with_library_check
 from .optimizing.optimize import optimize_graph
-from .options import Precision, Progress, Ranges, Settings, Target, TrtexecShapes, UserPass, require_choice, silent
+from .options import (
+    Origin,
+    Precision,
+    Progress,
+    Ranges,
+    Settings,
+    Target,
+    TrtexecShapes,
+    UserPass,
+    require_choice,
+    silent,
+)
 from .pooling import read_with_pooling
 from .result import Result
 from .runtime.backends import open_backend
@@ -24,6 +37,9 @@ def optimize(
     varlen: str | None = None,
     target: str = "plugin",
     *,
+    revision: str | None = None,
+    route: str | None = None,
+    stock_classes: bool = False,
     pooling: str | None = None,
     normalize: bool = False,
     max_length: int | None = None,
@@ -44,12 +60,16 @@ def optimize(
 
     Args:
         model: An ONNX file, a model's folder, a Hugging Face id, an `onnx.ModelProto`, a GraphSurgeon graph, a
-            `torch.onnx.ONNXProgram` or a `Result`. It is never modified. A checkpoint with no ONNX file is exported.
+            `torch.onnx.ONNXProgram` or a `Result`. It is never modified. A checkpoint is exported if need be.
         precision: "fp32", "fp16" or "bf16". None keeps the source's.
         varlen: "off" keeps the padding, "inside" removes it within the graph, and "packed" takes packed inputs.
             "auto" is "packed" if that works, and otherwise "off". None is "auto" for a checkpoint, which is a folder
             or a Hugging Face id with a tokenizer, and "off" for an ONNX file or object.
         target: "plugin" keeps the fused ops, and "native" lowers them to standard ops.
+        revision: A branch, tag or commit of a Hugging Face id. The commit is stored in the result.
+        route: For a checkpoint with a Router, the route to optimize, such as "query". None is its default.
+        stock_classes: Load a checkpoint that names code of its own with the classes of `transformers` instead. Give it
+            only if you know that they compute the same. A repository's code is never run.
         pooling: Make `sentence_embedding` the only output: "mean", "cls", "last", "max", or "auto" to follow the
             repository's sentence-transformers modules. "none" keeps the outputs. None is "auto" for a checkpoint that
             has such modules, and otherwise "none".
@@ -91,6 +111,9 @@ def build(
     varlen: str | None = None,
     target: str | None = None,
     *,
+    revision: str | None = None,
+    route: str | None = None,
+    stock_classes: bool = False,
     pooling: str | None = None,
     normalize: bool = False,
     max_length: int | None = None,
@@ -132,6 +155,7 @@ def build(
         gpus: The GPUs for TensorRT-RTX to build for, such as `["sm_89"]`.
         workspace: The builder's limit on scratch memory, in bytes or as a size such as "2G".
         timing_cache: A file in which full TensorRT keeps its timings between builds.
+        revision, route, stock_classes: As in `optimize`.
         pooling, normalize, max_length, quantize, jit, verify, tolerance, samples: As in `optimize`.
         keep_fp32, skip, before, after, dump, progress: As in `optimize`.
 
@@ -153,6 +177,7 @@ def verify(
     result: Model,
     runtime: str | None = None,
     *,
+    revision: str | None = None,
     pooling: str | None = None,
     samples: PathLike | None = None,
     tolerance: float | None = None,
@@ -163,6 +188,7 @@ def verify(
         source: The original model, in any form that `optimize` takes.
         result: A fused model, an engine file or a `Result`, as in `load`.
         runtime: "onnxruntime", "kernels" or "tensorrt". The default is as in `load`.
+        revision: As in `optimize`. None is the commit that the result records, if it is of the same Hugging Face id.
         pooling: The head to give the source, as in `optimize`. None takes the one that the result records. Its
             vectors are normalized if the result was made with `normalize`.
         samples: Your own inputs, as a text, JSON Lines or `.npz` file, to try besides the generated ones.
@@ -178,12 +204,26 @@ def verify(
     with contextlib.closing(open_backend(result, runtime, exact=True)) as backend:
         pooling = pooling or backend.metadata.pooling or "none"
         settings = replace(settings, pooling=pooling, normalize=backend.metadata.normalize and pooling != "none")
-        return verify_stored(read_with_pooling(source, settings), backend, settings)
+        model = read_with_pooling(source, _from_same_origin(settings, source, backend.metadata.origin))
+        return with_library_check(verify_stored(model, backend, settings), model.answers, backend)
+
+
+def _from_same_origin(settings: Settings, source: Model, origin: Origin | None) -> Settings:
+    """Read the checkpoint as it was read for the result, unless the user names another revision."""
+    if origin is None or not isinstance(source, str | os.PathLike) or os.path.isfile(source):
+        return settings
+    revision = settings.revision or (
+        origin.commit if source == origin.repository and not os.path.isdir(source) else None
+    )
+    return replace(settings, revision=revision, route=origin.route, stock_classes=origin.stock_classes)
 
 
 def explain(
     model: Model,
     *,
+    revision: str | None = None,
+    route: str | None = None,
+    stock_classes: bool = False,
     pooling: str | None = None,
     skip: Collection[str] = (),
     before: Sequence[UserPass] = (),
@@ -196,7 +236,7 @@ def explain(
     Args:
         model: The source, in any form that `optimize` takes.
         pooling: As in `optimize`, but None keeps the outputs of any source.
-        skip, before, after: As in `optimize`.
+        revision, route, stock_classes, skip, before, after: As in `optimize`.
 
     Returns:
         The `layers` and the `report`. Print it to get the text of `trtfuse explain`.

@@ -77,6 +77,9 @@ def check(
     *,
     update: bool = False,
     varlen: str = "off",
+    revision: str | None = None,
+    route: str | None = None,
+    stock_classes: bool = False,
     pooling: str | None = None,
     verify: bool = True,
     tolerance: float | None = None,
@@ -91,7 +94,7 @@ def check(
         update: Write the counts that were found into the counts file, and do not fail on them.
         varlen: With "packed" or "inside", also fail if padding cannot be removed in that way.
         pooling: As in `optimize`, but None keeps the outputs of any source.
-        verify, tolerance, before, after: As in `optimize`.
+        revision, route, stock_classes, verify, tolerance, before, after: As in `optimize`.
 
     Returns:
         The report, with the counts that were found.

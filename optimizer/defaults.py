@@ -7,9 +7,8 @@ import os
 from dataclasses import replace
 
 from .checkpoints.configs import modules_of
-from .checkpoints.named import is_file, read_named, repository_of
-from .checkpoints.repository import Repository
-from .checkpoints.tokenizer_files import has_tokenizer, read_text_spec
+from .checkpoints.layout import has_tokenizer, purpose_of
+from .checkpoints.named import Named, is_file, read_named, repository_of
 from .compiler.pipeline import fuse
 from .errors import Unsupported
 from .formats.metadata import read_metadata
@@ -26,37 +25,37 @@ def read_with_defaults(model: Model, settings: Settings) -> tuple[LightModel, Se
     if not isinstance(model, str | os.PathLike) or is_file(model):
         source, is_checkpoint = read_with_pooling(model, settings), False
     else:
-        repository = repository_of(model)
-        if settings.pooling is None:
-            source = _as_published(read_named(model, repository, progress=settings.progress), repository, settings)
+        repository = repository_of(model, settings.revision)
+        is_checkpoint = has_tokenizer(repository)
+        if settings.pooling is None and is_checkpoint:
+            source = _as_published(read_named(model, repository, settings, with_modules=True), settings)
         else:
             source = read_with_pooling(model, settings, repository)
-        is_checkpoint = _is_checkpoint(source, repository)
     varlen = settings.varlen or ("auto" if is_checkpoint else "off")
     return _with_text_length(source, settings), replace(settings, varlen=varlen)
 
 
-def _is_checkpoint(source: LightModel, repository: Repository) -> bool:
-    return source.text is not None or has_tokenizer(repository)
-
-
-def _as_published(source: LightModel, repository: Repository, settings: Settings) -> LightModel:
+def _as_published(named: Named, settings: Settings) -> LightModel:
     """With the modules that follow the encoder. A classifier lists none, and keeps its own head."""
-    if not _is_checkpoint(source, repository) or read_metadata(source.proto) or len(modules_of(repository)) < 2:
-        return without_pooling(source, repository, settings)
+    assert named.modules is not None
+    if read_metadata(named.model.proto) or len(modules_of(named.modules)) < 2:
+        return without_pooling(named, settings)
     try:
-        if source.text is None:
-            read_text_spec(repository)  # raises where texts need something that trtfuse does not apply
-        return with_pooling(source, "auto", repository, settings.normalize)
+        return with_pooling(named, "auto", settings.normalize)
     except Unsupported as error:
-        if settings.normalize:
-            raise
-        source.notes.append(f"the outputs are those from before the modules in modules.json, since {error}")
-        return source
+        if purpose_of(named.modules) != "by token" or settings.normalize:
+            raise Unsupported(f"{error}; --pooling none gives the outputs from before the modules") from None
+        # It has no single answer for a text, so its rows for each token cannot be taken for one.
+        named.model.notes.append(f"the outputs are those from before the modules in modules.json, since {error}")
+        return named.model
 
 
 def _with_text_length(source: LightModel, settings: Settings) -> LightModel:
     """Settle the length that texts are cut at, which gets a profile of its own if the usual one is too short."""
+    if (earlier := read_metadata(source.proto)) and earlier.text:  # its engine must take the same texts as it does
+        length = settings.max_length or length_limit(earlier.text, earlier.interface.longest)
+        is_long = length is not None and length > default_seq(None).most
+        return replace(source, text=replace(earlier.text, max_length=length), is_for_text=is_long)
     if source.text is None:
         return source
     if settings.max_length:

@@ -30,9 +30,24 @@ def silent(what: str, done: int, total: int) -> None:
     """A `Progress` callback that shows nothing."""
 
 
+@dataclass(frozen=True)
+class Origin:
+    """What the settings that choose a checkpoint came to. A result stores it, so that `verify` reads the same one."""
+
+    repository: str | None = None  # its Hugging Face id
+    commit: str | None = None
+    route: str | None = None
+    stock_classes: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """Each field is the argument of that name in `trtfuse.optimize`, `build` or `deploy`, where it is documented."""
+
+    # The checkpoint
+    revision: str | None = None
+    route: str | None = None
+    stock_classes: bool = False
 
     # The graph
     precision: str | None = None  # None keeps the source's. For an engine, "auto" is the fastest that verifies.
@@ -88,8 +103,12 @@ class Settings:
             require_choice("target", self.target, BuildTarget)
         if self.pooling is not None:
             require_choice("pooling", self.pooling, AskedPooling)
-        if not isinstance(self.normalize, bool):
-            raise Error(f"normalize must be True or False, not {self.normalize!r}")
+        for name in ("normalize", "stock_classes"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise Error(f"{name} must be True or False, not {value!r}")
+        for name in ("revision", "route"):
+            if (value := getattr(self, name)) is not None and not (isinstance(value, str) and value):
+                raise Error(f"{name} must be a name, not {value!r}")
         if self.max_length is not None:
             object.__setattr__(self, "max_length", _checked_max_length(self.max_length))
         if self.quantize is not None:

@@ -1,17 +1,19 @@
-"""Read a source and, if the settings ask for it, give it a pooling head. Everything after this sees one graph."""
+"""Read a source and, if the settings ask for it, give it a head. Everything after this sees one graph."""
 
 import contextlib
 import os
 from dataclasses import replace
 
+import numpy as np
 from onnx import TensorProto
 
 from trtfuse.passes.ir.signature import Padding
 
-from .checkpoints.configs import is_embedder
-from .checkpoints.named import read_named, repository_of
-from .checkpoints.pooling_graph import EMBEDDING, with_head
-from .checkpoints.pooling_modules import Head, Normalize, read_head
+from .checkpoints.configs import modules_of
+from .checkpoints.layout import purpose_of
+from .checkpoints.named import Named, is_file, read_named, repository_of
+from .checkpoints.pooling_graph import Start, with_head
+from .checkpoints.pooling_modules import EMBEDDING, LOGITS, Head, Normalize, read_head
 from .checkpoints.repository import Repository
 from .compiler.pipeline import fuse
 from .errors import Error, Unsupported
@@ -20,6 +22,7 @@ from .onnx_model.light_model import LightModel
 from .onnx_model.read import Model
 from .options import Settings
 from .result import read_source
+from .text.answers import Answers
 
 _STATES, _MASK = ("last_hidden_state", "token_embeddings"), "attention_mask"
 
@@ -27,73 +30,140 @@ _STATES, _MASK = ("last_hidden_state", "token_embeddings"), "attention_mask"
 def read_with_pooling(model: Model, settings: Settings, repository: Repository | None = None) -> LightModel:
     """`repository` is that of `model`, if it is open already."""
     pooling = None if settings.pooling == "none" else settings.pooling
-    if isinstance(model, str | os.PathLike):
-        repository = repository or repository_of(model)
-        source = read_named(model, repository, pooling is not None, settings.progress)
+    if not isinstance(model, str | os.PathLike):
+        if given := [name for name in ("revision", "route") if getattr(settings, name) is not None]:
+            raise Error(f"{given[0]} chooses among those of a checkpoint, and this model is an object in memory")
+        named = Named(read_source(model), None)
     else:
-        source = read_source(model)
-    if pooling is None:
-        return without_pooling(source, repository, settings)
-    return with_pooling(source, pooling, repository, settings.normalize)
+        repository = repository or repository_of(model, settings.revision)
+        is_own_pooling = pooling not in (None, "auto")
+        if is_own_pooling and not is_file(model):
+            _require_no_head(repository, str(pooling))
+        named = read_named(model, repository, settings, encoder_only=is_own_pooling, with_modules=pooling == "auto")
+    return without_pooling(named, settings) if pooling is None else with_pooling(named, pooling, settings.normalize)
 
 
-def without_pooling(source: LightModel, repository: Repository | None, settings: Settings) -> LightModel:
-    """The source as it is. Unless the user declined pooling, a note says where it would apply."""
+def _require_no_head(repository: Repository, pooling: str) -> None:
+    """The states under a reranker's head, or a ColBERT's, were never trained to be pooled."""
+    kinds = {"reranker": "scores or classifies texts", "by token": "has a head that works on each token"}
+    if kind := kinds.get(purpose_of(repository)):
+        advice = "leave out --pooling, or to pool its encoder anyway, save that alone with transformers' AutoModel"
+        raise Unsupported(f"{repository} {kind}, and pooling {pooling} would drop its head; {advice}")
+
+
+def without_pooling(named: Named, settings: Settings) -> LightModel:
+    """The source with its own outputs. Unless the user declined pooling, a note says where it would apply."""
+    source = named.model
+    earlier = read_metadata(source.proto)
+    if settings.normalize and earlier and earlier.pooling:
+        return with_pooling(named, earlier.pooling, normalize=True)
     if settings.normalize:
-        if not (earlier := read_metadata(source.proto)) or not earlier.pooling:
-            raise Error("normalize applies to pooled vectors; give --pooling mean, cls, last or max with it")
-        return with_pooling(source, earlier.pooling, repository, normalize=True)
-    outputs = [info.name for info in source.proto.graph.output]
-    if repository and settings.pooling is None and EMBEDDING not in outputs and set(outputs) & set(_STATES):
-        with contextlib.suppress(Error):  # files that are not needed cannot fail the run
-            mode = "auto" if is_embedder(repository) else "mean, cls, last or max"
-            source.notes.append(
-                f"the output has a row for each token; --pooling {mode} gives an embedding of each text"
+        raise Error("normalize applies to pooled vectors; give --pooling mean, cls, last or max with it")
+    if earlier or named.modules is None:
+        return source
+    outputs, purpose = [info.name for info in source.proto.graph.output], None
+    with contextlib.suppress(Error):  # files that are not needed cannot fail the run
+        purpose = purpose_of(named.modules)
+        if source.text and purpose == "reranker" and len(modules_of(named.modules)) > 1:
+            cause = "its scores come from modules that --pooling auto applies"
+            return replace(
+                source, text=None, answers=None, notes=[*source.notes, f"the result takes no text, since {cause}"]
             )
+        if source.text and purpose == "embedder" and EMBEDDING in outputs:  # the file has the modules in it
+            source = replace(source, text=replace(source.text, pools_prompt=read_head(named.modules).pools_prompt))
+    if (
+        purpose in ("embedder", "plain")
+        and settings.pooling is None
+        and EMBEDDING not in outputs
+        and set(outputs) & set(_STATES)
+    ):
+        mode = "auto" if purpose == "embedder" else "mean, cls, last or max"
+        source.notes.append(f"the output has a row for each token; --pooling {mode} gives an embedding of each text")
     return source
 
 
-def with_pooling(source: LightModel, pooling: str, repository: Repository | None, normalize: bool) -> LightModel:
+def with_pooling(named: Named, pooling: str, normalize: bool) -> LightModel:
+    source = named.model
     if earlier := read_metadata(source.proto):
         if earlier.pooling == pooling and (earlier.normalize or not normalize):
             return source
         step = "normalize" if earlier.pooling == pooling else "pooling"
         raise Unsupported(f"this model is optimized already, and {step} joins a graph before that; give its source")
-    if pooling == "auto" and repository is None:
+    if pooling != "auto":
+        head, source = Head([pooling]), _without_modules(named, pooling)
+    elif named.modules is None:
         raise Error("pooling auto follows a repository's modules; give its folder or id, or mean, cls, last or max")
-    head = read_head(repository) if pooling == "auto" and repository else Head([pooling])
+    else:
+        head = read_head(named.modules)
+    if named.text_fault:
+        raise Unsupported(named.text_fault)
+    if normalize and head.output != EMBEDDING:
+        raise Error("normalize applies to pooled vectors, and this model gives scores")
     if normalize and not (head.steps and isinstance(head.steps[-1], Normalize)):
         head = replace(head, steps=[*head.steps, Normalize()])
+        source = replace(source, answers=source.answers and _normalized(source.answers))
     text = source.text and replace(source.text, pools_prompt=head.pools_prompt, pads_on_left=False)
-    if text:
-        text.prompt()  # raises if the default prompt is one that cannot be pooled
-    model = with_head(source, head, *(_by_usual_names(source) or _by_analysis(source)))
-    return replace(model, text=text, pooling=pooling, normalize=normalize, is_for_text=True)
+    if head.modes or head.steps:
+        source = with_head(source, head, _start_of(source, head))
+    return replace(source, text=text, pooling=pooling, normalize=normalize, is_for_text=True)
 
 
-def _by_usual_names(source: LightModel) -> tuple[str, list[int], int, Padding] | None:
-    """The output to pool, its permutation to [batch, seq, width], that width, and what marks padding."""
+def _without_modules(named: Named, pooling: str) -> LightModel:
+    """For a pooling of the user's own. The library's answers are then no longer those of the graph."""
+    source = named.model
+    notes = [*source.notes]
+    with contextlib.suppress(Error):
+        kinds = [module.kind for module in modules_of(named.modules)[1:]] if named.modules else []
+        if set(kinds) - {"Pooling"}:
+            notes.append(f"pooling {pooling} replaces the checkpoint's {', '.join(kinds)}, which auto would apply")
+    return replace(source, answers=source.answers and replace(source.answers, output=None), notes=notes)
+
+
+def _normalized(answers: Answers) -> Answers:
+    examples = []
+    for example in answers.examples:
+        if example.answer is not None:
+            vector = np.array(example.answer)
+            example = replace(example, answer=(vector / max(float(np.linalg.norm(vector)), 1e-12)).tolist())
+        examples.append(example)
+    return replace(answers, examples=examples)
+
+
+def _start_of(source: LightModel, head: Head) -> Start:
+    if head.modes:
+        names = (LOGITS,) if head.reads_logits else _STATES
+        return _by_usual_names(source, names) or _by_analysis(source, names)
+    for info in source.proto.graph.output:
+        dims = info.type.tensor_type.shape.dim
+        if info.name == LOGITS and len(dims) == 2 and dims[1].dim_value > 0:
+            return Start(LOGITS, dims[1].dim_value)
+    raise Unsupported(f"the modules in modules.json take the output {LOGITS} of each text, and the model has none")
+
+
+def _by_usual_names(source: LightModel, names: tuple[str, ...]) -> Start | None:
     masks = [info.type.tensor_type for info in source.inputs if info.name == _MASK]
     if not masks or len(masks[0].shape.dim) != 2 or masks[0].elem_type not in (TensorProto.INT64, TensorProto.INT32):
         return None
     for info in source.proto.graph.output:
         dims = info.type.tensor_type.shape.dim
-        if info.name in _STATES and len(dims) == 3 and dims[2].dim_value > 0:
-            return info.name, [0, 1, 2], dims[2].dim_value, Padding(_MASK)
+        if info.name in names and len(dims) == 3 and dims[2].dim_value > 0:
+            return Start(info.name, dims[2].dim_value, padding=Padding(_MASK))
     return None
 
 
-def _by_analysis(source: LightModel) -> tuple[str, list[int], int, Padding]:
+def _by_analysis(source: LightModel, usual: tuple[str, ...]) -> Start:
     """The same for any other export, at the cost of fusing it once more."""
     found = fuse(source, Settings()).source
     states = {name: t for name, t in found.token_outputs.items() if len(t.rest) == 1 and t.dtype.kind not in "iub"}
-    names = [name for name in states if name in _STATES] or [name for name in states if "logits" not in name]
+    names = [name for name in states if name in usual]
+    if not names and LOGITS not in usual:
+        names = [name for name in states if LOGITS not in name]
     if len(names) != 1:
         outputs = ", ".join(info.name for info in source.proto.graph.output)
-        advice = f"export the encoder with its output named {_STATES[0]}"
+        advice = f"export the encoder with its output named {usual[0]}"
         raise Unsupported(
             f"pooling needs one output with a vector for each token, and the model has {outputs}; {advice}"
         )
     if not found.signature.paddings:
         raise Unsupported("pooling needs an input that marks padding, and the model's attention reads none")
-    return names[0], list(states[names[0]].order), states[names[0]].rest[0], found.signature.paddings[0]
+    return Start(names[0], states[names[0]].rest[0], states[names[0]].order, found.signature.paddings[0])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx
 
-from .checkpoints.named import read_named, repository_of
+from .checkpoints.named import read_to_run
 from .files import PathLike, require_writable
 from .formats.report import Report
 from .onnx_model.light_model import LightModel, lighten
@@ -53,7 +53,7 @@ def light_model(result: Result) -> LightModel:
 def read_source(model: Model) -> LightModel:
     """Like `read_model`, but it also takes a folder, a Hugging Face id or a `Result`, and finds a tokenizer."""
     if isinstance(model, str | os.PathLike):
-        return read_named(model, repository_of(model))
+        return read_to_run(model)
     if isinstance(model, Result):
         model = model.model if "model" in vars(model) else light_model(model)  # an edited model is validated again
     return read_model(model)

@@ -159,7 +159,8 @@ class Candidates:
         engine = {key: value for key, value in described.to_dict().items() if key != "text"}  # it is megabytes long
         report = replace(graph.result.report, engine=engine, built=name, notes=[*graph.result.report.notes])
         if self._runs_engines:
-            report.verification = self._verify(name, path, described, graph.source)
+            of_graph = report.verification.library if report.verification else None
+            report.verification = replace(self._verify(name, path, described, graph.source), library=of_graph)
         elif gpu_arch() and (not_run := self.toolchain.why_not_run()):
             report.notes.append(f"the engine did not run here: {not_run}")
         return Built(name, path, described, Result(light_model(graph.result), report), graph.source)

@@ -1,9 +1,10 @@
-"""Export a checkpoint to ONNX in a child process, once for each revision."""
+"""Have the checkpoint's own libraries read it, in a child process, once for each revision."""
 
 import hashlib
-import importlib.util
+import importlib.metadata
 import json
 import logging
+import os
 import shutil
 import subprocess
 import sys
@@ -14,102 +15,96 @@ import msgspec
 
 from ..errors import Error, Unsupported, one_line
 from ..files import cache_folder
+from ..onnx_model.read import read_model
 from ..options import Progress
-from .configs import ModelConfig, transformer_config, transformer_of
-from .repository import HubRepository, Repository
+from .hub import HubRepository
+from .job import FINDINGS, Findings, Job
+from .layout import files_to_load
+from .repository import Repository
 
 logger = logging.getLogger(__name__)
 
-CHILD = [sys.executable, "-P", "-m", "trtfuse.checkpoints.export_process"]
-_VERSION = 1  # raise it when the export changes, so that cached ones are made again
-_EXTRA = ("torch", "transformers", "onnxscript")
-_HEADS = ("SequenceClassification", "TokenClassification", "QuestionAnswering", "MaskedLM")
-_TOKENIZER_SUFFIXES = (".json", ".txt", ".model", ".codes")
+CHILD = [sys.executable, "-P", "-m", "trtfuse.checkpoints.child.process"]
+INSTALL_EXTRA = "install the export extra: in trtfuse's clone, run pip install '.[export]'"
+_VERSION = 2  # raise it when the export changes, so that cached ones are made again
+# The oldest release of each, as in pyproject.toml.
+_EXTRA = {"torch": (2, 9), "transformers": (5, 0), "onnxscript": (0, 5), "sentence-transformers": (6, 3)}
 
 
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
+def lacking_packages() -> list[str]:
+    """Those of the export extra that are absent or too old."""
+    lacking = []
+    for name, oldest in _EXTRA.items():
+        try:
+            release = tuple(int(number) for number in importlib.metadata.version(name).split(".")[:2])
+        except importlib.metadata.PackageNotFoundError:
+            lacking.append(name)
+            continue
+        if release < oldest:
+            lacking.append(f"{name} {'.'.join(map(str, oldest))}")
+    return lacking
 
 
-def exported(repository: Repository, encoder_only: bool, progress: Progress) -> Repository:
-    """The folder with the export's `model.onnx` and, if there is one, its tokenizer."""
-    transformer = transformer_of(repository)
-    if not repository.has(transformer.file("config.json")):
-        raise Error(f"{repository} has no ONNX file, and no config.json of a checkpoint")
-    config = repository.read(transformer.file("config.json"), ModelConfig)
-    architecture = next(iter(config.architectures or ()), "")
-    head = "" if encoder_only else next((head for head in _HEADS if architecture.endswith(f"For{head}")), "")
-    folder = _cache_entry(repository, head)
-    if (folder / "model.onnx").is_file():
-        logger.info("using the export in %s", folder)
-        return Repository(folder)
-    weights = _weight_files(repository, config)
-    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
-        command = "in trtfuse's clone, run: pip install '.[export]'"
-        raise Unsupported(f"{repository} has no ONNX file, and exporting it needs {', '.join(missing)}; {command}")
-    for name in (*weights, *(n for n in repository.names_in(transformer.path) if n.endswith(_TOKENIZER_SUFFIXES))):
+def earlier_export(repository: Repository, job: Job) -> tuple[Findings, Path] | None:
+    """What the child has found for the same files and the same job, and the folder that it wrote."""
+    folder = _cache_entry(repository, job)
+    try:
+        findings = msgspec.json.decode((folder / FINDINGS).read_bytes(), type=Findings)
+    except (OSError, msgspec.DecodeError):
+        return None
+    if findings.is_exported and not (folder / "model.onnx").is_file():
+        return None
+    logger.info("using the export in %s", folder)
+    return findings, folder
+
+
+def new_export(repository: Repository, job: Job, progress: Progress) -> tuple[Findings, Path]:
+    """The entry appears whole or not at all, and replaces those that the same source had before it changed."""
+    folder = _cache_entry(repository, job)
+    for name in files_to_load(repository, job.has_weights):
         repository.path(name)
-    own = transformer_config(repository)
-    job = {"checkpoint": str((repository.folder / transformer.path).absolute()), "head": head}
-    _export_into(folder, job | {"overrides": own.config_kwargs or own.config_args or {}}, repository, progress)
-    return Repository(folder)
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as temporary:
+            (made := Path(temporary, "export")).mkdir()
+            _run_child(repository, job, made, progress)
+            if found := earlier_export(repository, job):  # another process was faster
+                return found
+            findings = msgspec.json.decode((made / FINDINGS).read_bytes(), type=Findings)
+            for earlier in folder.parent.glob("[!.]*"):
+                shutil.rmtree(earlier, ignore_errors=True)
+            made.rename(folder)
+    except OSError as error:
+        raise Error(f"cannot write {folder}: {error.strerror}; set TRTFUSE_CACHE to a writable folder") from None
+    return findings, folder
 
 
-def _cache_entry(repository: Repository, head: str) -> Path:
-    """exports/SOURCE/REVISION. A folder's revision is the size and the times of its files."""
+def _cache_entry(repository: Repository, job: Job) -> Path:
+    """exports/SOURCE/STATE. A folder's state is the size and the times of its files."""
     if isinstance(repository, HubRepository):
-        source, revision = repository.id, repository.folder.name
+        source, state = [repository.id, repository.revision], repository.commit
     else:
-        names = repository.names_in(transformer_of(repository).path)
-        ours = (name for name in names if name.endswith((".safetensors", *_TOKENIZER_SUFFIXES)))
-        stats = {name: repository.path(name).stat() for name in ours if repository.has(name)}
-        source = str(repository.folder.resolve())
-        revision = _digest({name: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()})
-    return cache_folder() / "exports" / _digest([source, head]) / f"{revision}-{_VERSION}"
+        paths = [repository.path(name) for name in files_to_load(repository, job.has_weights)]
+        if job.shipped:
+            paths += read_model(repository.path(job.shipped)).paths
+        stats = {os.path.relpath(path, repository.folder): path.stat() for path in paths}
+        source = [str(repository.folder.resolve())]
+        state = _digest({name: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()})
+    return cache_folder() / "exports" / _digest([source, msgspec.to_builtins(job)]) / f"{state}-{_VERSION}"
 
 
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
 
 
-def _weight_files(repository: Repository, config: ModelConfig) -> list[str]:
-    """Refuses what `transformers` would unpickle, or would fetch from elsewhere."""
-    file = transformer_of(repository).file
-    if config.quantization_config:
-        raise Unsupported(f"{repository} is quantized; start from the float checkpoint")
-    if repository.has(file("adapter_config.json")):
-        raise Unsupported(f"{repository} is an adapter; merge it into its base model, and save that")
-    names = [file(config.transformers_weights or "model.safetensors")]
-    if not repository.has(names[0]) and repository.has(index := file("model.safetensors.index.json")):
-        names = sorted({file(name) for name in repository.read(index, _Index).weight_map.values()})
-    if lacking := [name for name in names if not name.endswith(".safetensors") or not repository.has(name)]:
-        advice = "trtfuse loads no pickle, so save a .bin checkpoint again with save_pretrained"
-        raise Unsupported(f"{repository} has no ONNX file, and no safetensors file {lacking[0]}; {advice}")
-    return names
-
-
-def _export_into(folder: Path, job: dict[str, object], repository: Repository, progress: Progress) -> None:
-    """The entry appears whole or not at all, and replaces those of earlier revisions."""
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as temporary:
-            (made := Path(temporary, "export")).mkdir()
-            _run_child(job | {"output": str(made.absolute())}, repository, progress)
-            for earlier in folder.parent.glob("[!.]*"):
-                if earlier != folder or not (folder / "model.onnx").is_file():
-                    shutil.rmtree(earlier, ignore_errors=True)
-            if not folder.exists():  # another process may have been faster
-                made.rename(folder)
-    except OSError as error:
-        raise Error(f"cannot write {folder}: {error.strerror}; set TRTFUSE_CACHE to a writable folder") from None
-
-
-def _run_child(job: dict[str, object], repository: Repository, progress: Progress) -> None:
-    """A child keeps PyTorch's memory and its warnings out of this process."""
+def _run_child(repository: Repository, job: Job, output: Path, progress: Progress) -> None:
+    """A child keeps PyTorch's memory and its warnings out of this process. It fetches nothing."""
     progress("Starting PyTorch", 0, 0)
+    command = [*CHILD, str(repository.folder.absolute()), str(output.absolute()), msgspec.json.encode(job).decode()]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         with subprocess.Popen(
-            [*CHILD, json.dumps(job)], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, env=environment
         ) as child:
             try:
                 assert child.stdout is not None

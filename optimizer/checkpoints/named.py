@@ -1,55 +1,156 @@
 """Read the model that a path or a Hugging Face id names, with its tokenizer."""
 
 import os
-from dataclasses import replace
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..errors import Error
+from ..errors import Error, Unsupported
 from ..formats.metadata import KEY
 from ..onnx_model.light_model import LightModel
 from ..onnx_model.read import read_model
-from ..options import Progress, silent
-from .configs import ModelConfig, is_embedder, transformer_of
-from .exports import exported
-from .repository import Repository, open_repository, repository_around
-from .tokenizer_files import read_text_spec
+from ..options import Origin, Settings
+from .configs import transformer_of
+from .exports import INSTALL_EXTRA, earlier_export, lacking_packages, new_export
+from .hub import HubRepository, open_on_hub
+from .job import MODULES, Findings, Job
+from .layout import has_tokenizer, weight_files
+from .planning import plan_job, require_same_weights, require_stock_tokenizer
+from .repository import Repository, repository_around
+from .tokenizer_files import NeedsLibrary, read_text_spec
 
 Name = str | os.PathLike[str]
+_HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*")
 
 
-def repository_of(name: Name) -> Repository:
-    return repository_around(Path(name)) if is_file(name) else open_repository(name)
-
-
-def locate(name: Name, encoder_only: bool = False) -> Path:
-    """The ONNX file that `name` refers to. It is downloaded or exported if necessary."""
-    return _find(name, repository_of(name), encoder_only, silent)[0]
-
-
-def read_named(name: Name, repository: Repository, pools: bool = False, progress: Progress = silent) -> LightModel:
-    """With `pools`, a checkpoint is exported without its head, and a tokenizer that cannot be read is an error."""
-    file, export = _find(name, repository, pools, progress)
-    model = replace(read_model(file), is_for_text=pools or export is not None)
-    if any(entry.key == KEY for entry in model.proto.metadata_props):  # a result has its own tokenizer, or none
-        return model
-    if export and repository.read(transformer_of(repository).file("config.json"), ModelConfig).auto_map:
-        model.notes.append("the repository has code of its own, which was not run; the model is that of transformers")
-    try:
-        model.text = read_text_spec(repository, export)
-    except Error as error:
-        if pools:
-            raise
-        model.notes.append(f"the result takes no text, since {error}")
-    return model
+@dataclass(frozen=True)
+class Named:
+    model: LightModel
+    modules: Repository | None  # has the modules.json of what follows the model
+    text_fault: str | None = None  # why its tokenizer cannot be used
 
 
 def is_file(name: Name) -> bool:
     return os.path.exists(name) and not os.path.isdir(name)
 
 
-def _find(name: Name, repository: Repository, encoder_only: bool, progress: Progress) -> tuple[Path, Repository | None]:
-    """The ONNX file, and the export's folder if it is one."""
-    if file := Path(name) if is_file(name) else repository.onnx_file():
-        return file, None
-    export = exported(repository, encoder_only or is_embedder(repository), progress)
-    return export.path("model.onnx"), export
+def repository_of(name: Name, revision: str | None = None) -> Repository:
+    """The folder or the hub's repository that `name` refers to, or for a file the folder around it."""
+    path = Path(name)
+    if os.path.exists(path):
+        if revision is not None:
+            raise Error(f"revision chooses among those of a Hugging Face id, and {path} is on this machine")
+        return repository_around(path) if is_file(path) else Repository(path)
+    is_id = isinstance(name, str) and _HUB_ID.fullmatch(name) and path.suffix.lower() != ".onnx"
+    if is_id and not os.path.isdir(path.parent):
+        return open_on_hub(str(name), revision)
+    advice = "give an ONNX file, a model's folder, or a Hugging Face id as OWNER/NAME"
+    raise Error(f"{path}: no such file or folder; {advice}")
+
+
+def locate(name: Name, encoder_only: bool = False) -> Path:
+    """The ONNX file that `name` refers to. It is downloaded or exported if necessary."""
+    files = read_named(name, repository_of(name), Settings(), encoder_only=encoder_only).model.files
+    assert files is not None
+    return files.model
+
+
+def read_to_run(name: Name) -> LightModel:
+    """A folder that holds a result stands for that, even if it also holds the checkpoint."""
+    repository = repository_of(name)
+    if not is_file(name) and (shipped := repository.onnx_file()):
+        model = read_model(repository.onnx_path(shipped))
+        if _is_result(model):
+            return model
+    return read_named(name, repository, Settings()).model
+
+
+def read_named(
+    name: Name, repository: Repository, settings: Settings, *, encoder_only: bool = False, with_modules: bool = False
+) -> Named:
+    """`encoder_only` exports a checkpoint without its head. `with_modules` says that its modules will be applied."""
+    if is_file(name):
+        if settings.route:
+            raise Error(f"route chooses among those of a checkpoint's Router, and {name} is a file")
+        return _read_file(Path(name), repository, settings)
+    shipped = repository.onnx_file()
+    model = read_model(repository.onnx_path(shipped)) if shipped else None
+    if model and _is_result(model):
+        if not weight_files(repository, transformer_of(repository)):
+            return Named(model, repository)
+        model = shipped = None  # it was made from these weights, or from earlier ones
+    job = plan_job(repository, shipped, settings, encoder_only, with_modules)
+    if export := job and (earlier_export(repository, job) or _export_if_installed(repository, job, settings)):
+        findings, folder = export
+        model = read_model(folder / "model.onnx") if findings.is_exported else model
+        modules = Repository(folder / MODULES) if (folder / MODULES).is_dir() else repository
+    else:
+        assert model is not None and shipped is not None
+        require_same_weights(repository, shipped, model)
+        findings, modules = _read_tokenizer(model, repository, settings, is_required=True), repository
+    assert model is not None
+    if encoder_only and findings.unread_head:
+        cause = f"{repository} has a head of its own, with the weight {findings.unread_head}"
+        raise Unsupported(f"{cause}, and pooling would drop it; export the model to ONNX yourself, and give that file")
+    origin = Origin(route=findings.route, stock_classes=settings.stock_classes)
+    if isinstance(repository, HubRepository):
+        origin = replace(origin, repository=repository.id, commit=repository.commit)
+    model = replace(model, is_for_text=findings.is_exported, origin=None if origin == Origin() else origin)
+    return _with_findings(model, findings, modules)
+
+
+def _read_file(file: Path, repository: Repository, settings: Settings) -> Named:
+    """The user has chosen this graph, so any weights beside it do not count."""
+    model = read_model(file)
+    if _is_result(model):
+        return Named(model, repository)
+    return _with_findings(model, _read_tokenizer(model, repository, settings, is_required=False), repository)
+
+
+def _is_result(model: LightModel) -> bool:
+    """Whether trtfuse wrote it. It then has its own tokenizer, or none."""
+    return any(entry.key == KEY for entry in model.proto.metadata_props)
+
+
+def _export_if_installed(repository: Repository, job: Job, settings: Settings) -> tuple[Findings, Path] | None:
+    if not (lacking := lacking_packages()):
+        return new_export(repository, job, settings.progress)
+    if job.shipped is None:
+        needs = f"exporting it needs {', '.join(lacking)}"
+        raise Unsupported(f"{repository} has no ONNX file that gives its answers, and {needs}; {INSTALL_EXTRA}")
+    return None
+
+
+def _read_tokenizer(model: LightModel, repository: Repository, settings: Settings, is_required: bool) -> Findings:
+    """From its files if they leave no doubt, and else through `transformers`.
+
+    If that is not installed, it is an error where the tokenizer `is_required`, and otherwise a fault to note.
+    """
+    try:
+        if not has_tokenizer(repository):
+            return Findings()
+        text, notes = read_text_spec(repository, any(info.name == "token_type_ids" for info in model.inputs))
+        return Findings(text=text, notes=notes)
+    except NeedsLibrary as doubt:
+        fault = f"{doubt}; to have transformers read it, {INSTALL_EXTRA}"
+    except Error as error:
+        return Findings(text_fault=str(error))
+    if lacking_packages():
+        if is_required:
+            raise Unsupported(fault)
+        return Findings(text_fault=fault)
+    try:
+        require_stock_tokenizer(repository, settings)
+        job = Job(loader=None, has_weights=False)
+        return (earlier_export(repository, job) or new_export(repository, job, settings.progress))[0]
+    except Error as error:
+        return Findings(text_fault=str(error))
+
+
+def _with_findings(model: LightModel, findings: Findings, modules: Repository) -> Named:
+    notes = [*model.notes, *findings.notes]
+    if findings.text_fault:
+        notes.append(f"the result takes no text, since {findings.text_fault}")
+    return Named(
+        replace(model, text=findings.text, answers=findings.answers, notes=notes), modules, findings.text_fault
+    )

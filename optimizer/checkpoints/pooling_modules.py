@@ -1,16 +1,15 @@
 """Read the modules that sentence-transformers runs after the encoder: pooling, dense layers and normalization."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import msgspec
 import numpy as np
-import safetensors
 
-from ..errors import Error, Unsupported, one_line
-from .configs import Module, modules_of, pipeline_config
+from ..errors import Error, Unsupported
+from .configs import Module, all_modules, modules_of, pipeline_config
 from .repository import Repository
+from .shipped import safetensors_in
 
 # Ours for each of their modes, and the older flag for it. Several modes are concatenated in this order.
 _MODES = {
@@ -21,7 +20,9 @@ _MODES = {
     "weightedmean": ("weighted_mean", "pooling_mode_weightedmean_tokens"),
     "lasttoken": ("last", "pooling_mode_lasttoken"),
 }
-_ACTIVATIONS = ("Identity", "Tanh", "ReLU", "Sigmoid", "GELU", "SiLU")
+_ACTIVATIONS = ("Identity", "Tanh", "ReLU", "Sigmoid", "GELU", "SiLU", "LeakyReLU", "ELU", "Softplus", "Mish")
+EMBEDDING, LOGITS = "sentence_embedding", "logits"  # the output of an embedder, and of a reranker
+_SCORES = "scores"  # what sentence-transformers calls the latter
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Dense:
     weight: np.ndarray  # [in, out]
     bias: np.ndarray | None
     activation: str  # one of _ACTIVATIONS
+    residual: np.ndarray | None = None  # [in, out]: the input times this is added to the activation
 
 
 @dataclass(frozen=True)
@@ -47,14 +49,24 @@ class Truncate:
     width: int
 
 
-Step = Dense | LayerNorm | Normalize | Truncate
+@dataclass(frozen=True)
+class LogitScore:
+    """One token's logit, less another's if there is one."""
+
+    true_token_id: int
+    false_token_id: int | None = None
+
+
+Step = Dense | LayerNorm | Normalize | Truncate | LogitScore
 
 
 @dataclass(frozen=True)
 class Head:
-    modes: list[str]
+    modes: list[str]  # none if it starts from a classifier's logits
     steps: list[Step] = field(default_factory=list)
     pools_prompt: bool = True
+    output: str = EMBEDDING
+    reads_logits: bool = False  # and not the states of the tokens
 
 
 class _StepConfig(msgspec.Struct):
@@ -69,21 +81,48 @@ def read_head(repository: Repository) -> Head:
     advice = "choose --pooling mean, cls, last or max"
     if not (modules := modules_of(repository)):
         raise Error(f"pooling auto follows a modules.json, and {repository} has none; {advice}")
-    modules = [module for module in modules if module.kind != "Dropout"]
-    for index, module in enumerate(modules):
-        known = ("Transformer",) if index == 0 else ("Pooling",) if index == 1 else ("Dense", "LayerNorm", "Normalize")
-        if module.kind not in known:
-            raise Unsupported(f"{repository} has the module {module.type!r}, where trtfuse knows {', '.join(known)}")
-    if len(modules) < 2:
-        raise Unsupported(f"{repository} has no Pooling among its modules; {advice}")
-    modes, pools_prompt = _pooling(repository, modules[1])
-    steps = [_step(repository, module) for module in modules[2:]]
-    if width := pipeline_config(repository).truncate_dim:
-        steps.append(Truncate(width))
-    return Head(modes, steps, pools_prompt)
+    is_reranker = pipeline_config(repository).model_type == "CrossEncoder"
+    first, *rest = [module for module in modules if module.kind != "Dropout"] or modules
+    _require_kind(first, "Transformer")
+    if not rest and not is_reranker:
+        raise Unsupported(f"the checkpoint has no Pooling among its modules; {advice}")
+    if rest and rest[0].kind == "Pooling":
+        head, value = Head(*_pooling(repository, rest.pop(0))), EMBEDDING
+    elif rest and rest[0].kind == "LogitScore" and is_reranker:
+        score = repository.read(rest.pop(0).file("config.json"), LogitScore)
+        head, value = Head(["last"], [score], reads_logits=True), _SCORES
+    elif is_reranker:
+        head, value = Head([], reads_logits=True), _SCORES
+    else:
+        _require_kind(rest[0], "Pooling")
+    for module in rest:
+        _require_kind(module, "Dense", "LayerNorm", "Normalize")
+        config = repository.read(module.file("config.json"), _StepConfig)
+        if config.module_input_name != value:
+            raise Unsupported(f"the module {module.path!r} works on {config.module_input_name}, and not on {value}")
+        head.steps.append(_step(repository, module, config))
+        value = config.module_output_name or value
+    if value != (wanted := _SCORES if is_reranker else EMBEDDING):
+        raise Unsupported(f"the checkpoint's modules end with {value}, and not with {wanted}")
+    if (width := pipeline_config(repository).truncate_dim) and not is_reranker:
+        head.steps.append(Truncate(width))
+    return replace(head, output=LOGITS if is_reranker else EMBEDDING)
 
 
-def _pooling(repository: Repository, module: Module) -> tuple[list[str], bool]:
+def require_known_activations(repository: Repository) -> None:
+    """For a Dense module whose activation is not PyTorch's, sentence-transformers would take a tanh in its place."""
+    for module in all_modules(repository):
+        config = repository.read(module.file("config.json"), _StepConfig) if module.kind == "Dense" else None
+        if config and not config.activation_function.startswith("torch."):
+            _activation(module, config)
+
+
+def _require_kind(module: Module, *known: str) -> None:
+    if module.kind not in known:
+        raise Unsupported(f"the checkpoint has the module {module.type!r}, where trtfuse knows {', '.join(known)}")
+
+
+def _pooling(repository: Repository, module: Module) -> tuple[list[str], list[Step], bool]:
     if not repository.has(file := module.file("config.json")):
         raise Error(f"{repository} lacks {file}, which says how it pools")
     config = repository.read(file, dict[str, Any])
@@ -94,32 +133,35 @@ def _pooling(repository: Repository, module: Module) -> tuple[list[str], bool]:
     unknown = [key for key, value in config.items() if key.startswith("pooling_mode_") and value and key not in flags]
     if unknown := unknown + [mode for mode in modes if mode not in _MODES]:
         raise Unsupported(f"{repository} pools by {unknown[0]!r}, where trtfuse knows {', '.join(_MODES)}")
-    return [_MODES[mode][0] for mode in modes], bool(config.get("include_prompt", True))
+    return [_MODES[mode][0] for mode in modes], [], bool(config.get("include_prompt", True))
 
 
-def _step(repository: Repository, module: Module) -> Step:
-    config, where = repository.read(module.file("config.json"), _StepConfig), f"the module {module.path!r}"
-    if {config.module_input_name, config.module_output_name} - {"sentence_embedding", None}:
-        raise Unsupported(f"{where} of {repository} works on something other than the sentence embedding")
+def _step(repository: Repository, module: Module, config: _StepConfig) -> Step:
     if module.kind == "Normalize":
         return Normalize()
     if module.kind == "LayerNorm":
         return LayerNorm(*_weights(repository, module, "norm.weight", "norm.bias"))
-    activation = config.activation_function.rpartition(".")[2]
-    if not config.activation_function.startswith("torch.nn.") or activation not in _ACTIVATIONS:
-        raise Unsupported(f"{where} of {repository} has the unknown activation {config.activation_function!r}")
-    if config.use_residual:
-        raise Unsupported(f"{where} of {repository} has use_residual, which trtfuse does not apply")
+    activation = _activation(module, config)
     weight, *bias = _weights(repository, module, "linear.weight", *(["linear.bias"] if config.bias else []))
-    return Dense(np.ascontiguousarray(weight.T), bias[0] if bias else None, activation)
+    residual = None
+    if config.use_residual:
+        is_square = weight.shape[0] == weight.shape[1]
+        residual = np.eye(len(weight), dtype="f") if is_square else _weights(repository, module, "residual.weight")[0].T
+    return Dense(np.ascontiguousarray(weight.T), bias[0] if bias else None, activation, residual)
+
+
+def _activation(module: Module, config: _StepConfig) -> str:
+    name = config.activation_function.rpartition(".")[2]
+    if not config.activation_function.startswith("torch.nn.") or name not in _ACTIVATIONS:
+        raise Unsupported(f"the module {module.path!r} has the unknown activation {config.activation_function!r}")
+    return name
 
 
 def _weights(repository: Repository, module: Module, *names: str) -> list[np.ndarray]:
     if not repository.has(file := module.file("model.safetensors")):
-        advice = "trtfuse loads no pickle, so save the model again with sentence-transformers"
-        raise Unsupported(f"{repository} lacks {file}; {advice}")
-    try:
-        with safetensors.safe_open(repository.path(file), "numpy") as stored:
-            return [stored.get_tensor(name).astype(np.float32) for name in names]
-    except (safetensors.SafetensorError, OSError) as error:
-        raise Error(f"cannot read {file} in {repository}: {one_line(error, 150)}") from None
+        advice = "a pytorch_model.bin is read only with the encoder's PyTorch weights and the export extra"
+        raise Error(f"{repository} lacks {file}; {advice}")
+    stored = dict(safetensors_in(repository.path(file)))
+    if lacking := [name for name in names if name not in stored]:
+        raise Error(f"{file} in {repository} lacks the weight {lacking[0]}")
+    return [stored[name].astype(np.float32) for name in names]

@@ -78,6 +78,9 @@ def build(
     precision: flags.Precision = None,
     varlen: flags.Varlen = None,
     target: flags.BuildTarget = None,
+    revision: flags.Revision = None,
+    route: flags.Route = None,
+    stock_classes: flags.StockClasses = False,
     pooling: flags.Pooling = None,
     normalize: flags.Normalize = False,
     max_length: flags.MaxLength = None,
@@ -120,6 +123,9 @@ def optimize(
     precision: flags.Precision = None,
     varlen: flags.Varlen = None,
     target: flags.Target = None,
+    revision: flags.Revision = None,
+    route: flags.Route = None,
+    stock_classes: flags.StockClasses = False,
     pooling: flags.Pooling = None,
     normalize: flags.Normalize = False,
     max_length: flags.MaxLength = None,
@@ -151,6 +157,9 @@ def check(
     expect: flags.Expect,
     update: flags.Update = False,
     varlen: flags.CheckedVarlen = "off",
+    revision: flags.Revision = None,
+    route: flags.Route = None,
+    stock_classes: flags.StockClasses = False,
     pooling: flags.CheckedPooling = None,
     report: flags.Report = None,
     tolerance: flags.Tolerance = None,
@@ -163,7 +172,9 @@ def check(
     from .summary import say_comparison
 
     source, settings = _read(model, _settings(locals()), [report], expect, has_defaults=False)
-    comparison = compare_counts(source, expect, replace(settings, pooling=None), update=update)
+    comparison = compare_counts(
+        source, expect, replace(settings, pooling=None, revision=None, route=None), update=update
+    )
     if report is not None:
         comparison.report.save(report)
     say_comparison(comparison, expect)
@@ -175,6 +186,9 @@ def check(
 def explain(
     model: flags.Model,
     html: flags.Html = None,
+    revision: flags.Revision = None,
+    route: flags.Route = None,
+    stock_classes: flags.StockClasses = False,
     pooling: flags.CheckedPooling = None,
     skip: flags.Skip = None,
     report: flags.Report = None,
@@ -184,7 +198,7 @@ def explain(
     from .html_report import page
     from .summary import say_explanation
 
-    source, _ = _read(model, Settings(pooling=pooling), [html, report], has_defaults=False)
+    source, _ = _read(model, _settings(locals()), [html, report], has_defaults=False)
     explanation = trtfuse.explain(source, skip=skip or ())
     if html is not None:
         write_bytes(html, page(Path(model).name, explanation.layers, explanation.report).encode())
@@ -198,6 +212,7 @@ def verify(
     source: flags.Model,
     result: Annotated[str, typer.Argument(help="A fused ONNX file or an engine.")],
     runtime: flags.Runtime = None,
+    revision: flags.Revision = None,
     pooling: flags.CheckedPooling = None,
     samples: flags.Samples = None,
     tolerance: flags.Tolerance = None,
@@ -206,7 +221,9 @@ def verify(
     """Run a result and its source on the same inputs, and compare their outputs."""
     from .summary import verification_rows
 
-    found = trtfuse.verify(source, result, runtime, pooling=pooling, samples=samples, tolerance=tolerance)
+    found = trtfuse.verify(
+        source, result, runtime, revision=revision, pooling=pooling, samples=samples, tolerance=tolerance
+    )
     rows = verification_rows(found)
     if found.ran != "engine":
         rows.append(("Not run", "the kernels or the engine" if found.ran == "graph" else "the engine"))
@@ -218,6 +235,9 @@ def bench(
     model: flags.Model,
     precision: flags.Precision = None,
     varlen: flags.Varlen = None,
+    revision: flags.Revision = None,
+    route: flags.Route = None,
+    stock_classes: flags.StockClasses = False,
     pooling: flags.Pooling = None,
     normalize: flags.Normalize = False,
     max_length: flags.MaxLength = None,
@@ -251,6 +271,9 @@ def deploy(
     precision: flags.Precision = None,
     varlen: flags.ServedVarlen = None,
     target: flags.BuildTarget = None,
+    revision: flags.Revision = None,
+    route: flags.Route = None,
+    stock_classes: flags.StockClasses = False,
     pooling: flags.Pooling = None,
     normalize: flags.Normalize = False,
     max_length: flags.MaxLength = None,

@@ -31,6 +31,11 @@ BuildTarget = Annotated[
     options.BuildTarget | None,
     _option(help="Our kernels as plugins, standard ops only (the default), or the fastest without plugins."),
 ]
+Revision = Annotated[str | None, _option(help="A branch, tag or commit of a Hugging Face id.", metavar="NAME")]
+Route = Annotated[str | None, _option(help="A Router's route, such as query. Default: its own.", metavar="NAME")]
+StockClasses = Annotated[
+    bool, _option("--stock-classes", help="Take transformers' classes where a checkpoint names code of its own.")
+]
 Pooling = Annotated[
     options.AskedPooling | None,
     _option(help="Output one embedding for each text. Default: auto for a checkpoint with modules.json, else none."),

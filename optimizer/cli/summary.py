@@ -10,7 +10,7 @@ from ..building.candidates import PACKED_ATTENTION, PLAIN
 from ..compiler.explain import Explanation, explanation_lines, explicit_bias_lines, padded_again_lines
 from ..counts import Comparison
 from ..formats.distributions import DISTRIBUTIONS
-from ..formats.report import EightBitCheck, Report, Verification
+from ..formats.report import EightBitCheck, LibraryCheck, Report, Verification
 from .console import say, say_rows
 
 _FAMILIES_WITH_KERNELS = {op.family for op in OPS.values() if isinstance(op, PluginOp)}
@@ -29,6 +29,7 @@ def say_report(report: Report, output: object) -> None:
         *_labelled(
             "Chose", [f"{report.precision}, since {report.precision_reason}"] if report.precision_reason else []
         ),
+        *_labelled("From", _origin(report)),
         ("Nodes", f"{report.nodes_before} before, {report.nodes_after} after"),
         ("Fused", _fused(report)),
         *_labelled("Missed", _misses(report)),
@@ -45,6 +46,9 @@ def say_report(report: Report, output: object) -> None:
         if report.verification
         else [("Verified", "nothing, as --no-verify asks")]
     )
+    if report.text and report.verification and not report.verification.library:
+        needs = "a checkpoint and the export extra"
+        rows.append(("Not run", f"any comparison from text with the model's own library, which needs {needs}"))
     if report.engine:
         if not report.verification or report.verification.ran != "engine":
             rows.append(("Not run", "the engine itself; on a GPU, `trtfuse verify SOURCE ENGINE` runs it"))
@@ -56,6 +60,15 @@ def say_report(report: Report, output: object) -> None:
     if report.varlen == "off" and report.varlen_applies:
         rows.append(("Tip", "this model masks its padding, so --varlen packed can skip that work"))
     say_rows(rows)
+
+
+def _origin(report: Report) -> list[str]:
+    if (origin := report.origin) is None:
+        return []
+    lines = [f"{origin.repository} at commit {origin.commit}"] if origin.repository else []
+    if origin.route:
+        lines.append(f"the route {origin.route} of its Router; for another, make a second result with --route")
+    return lines
 
 
 def _fused(report: Report) -> str:
@@ -132,7 +145,17 @@ def verification_rows(found: Verification) -> list[tuple[str, str]]:
         lines.append(f"{len(found.trials)} trials against the source: {measures}")
     if found.compared_up_to:
         lines.append(f"compared up to {found.compared_up_to} tokens; longer sequences rest on the graph's structure")
+    if found.library:
+        lines.append(_against_library(found.library, found))
     return _labelled("Verified", lines)
+
+
+def _against_library(check: LibraryCheck, found: Verification) -> str:
+    if check.output is None:
+        return f"from text to tokens, and no further: {check.texts} texts as in {check.library}"
+    line = f"from text to {check.output}, against {check.library}"
+    line += ", without 8-bit rounding" if found.eight_bits else ""
+    return f"{line}: error {check.error:.2g} of the range (limit {check.tolerance:g})"
 
 
 def _loss(found: Verification, check: EightBitCheck) -> list[str]:

@@ -106,7 +106,7 @@ def fuse(model: LightModel, settings: Settings, *, paddings: Sequence[Padding] =
         except CannotPack as error:
             packable = error.with_traceback(None)
 
-    text, text_notes = fit_text(model, earlier, graph.signature)
+    text, text_notes = fit_text(model, earlier, graph.signature, sizes.longest)
     takes_pairs = "logits" in interface.pooled_outputs
     if settings.max_length:
         text = cut_at(settings.max_length, text, graph.signature, sizes.longest, takes_pairs)
@@ -205,6 +205,7 @@ def finish(narrowed: Narrowed, settings: Settings, *, packed_attention: bool = F
     metadata = Metadata(
         narrowed.precision, unpadded.varlen, target, interface, source.pooling, source.text, normalize=source.normalize
     )
+    metadata = replace(metadata, origin=source.origin)
     if quantization and quantization.scaling != "weights only":
         metadata = replace(metadata, quantize=quantization.format)
     elif source.earlier:
@@ -230,6 +231,7 @@ def finish(narrowed: Narrowed, settings: Settings, *, packed_attention: bool = F
         padded_again=graph.padded_again,
         pooling=source.pooling,
         normalize=source.normalize,
+        origin=source.origin,
         quantization=quantization,
         text=describe_text(source.text, source.signature, ProfileSpec(settings).longest) if source.text else None,
         assumes=assumptions_in_words(interface),

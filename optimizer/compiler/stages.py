@@ -15,6 +15,7 @@ from ..formats.interface import Interface
 from ..formats.metadata import Metadata
 from ..formats.report import KeptWide, Report
 from ..onnx_model.light_model import LightModel
+from ..options import Origin
 from ..text.spec import TextSpec
 from .pass_manager import PassManager
 from .samples import Feed
@@ -44,6 +45,10 @@ class Source:
     @property
     def normalize(self) -> bool:
         return self.earlier.normalize if self.earlier else self.model.normalize
+
+    @property
+    def origin(self) -> Origin | None:
+        return self.earlier.origin if self.earlier else self.model.origin
 
     @property
     def varlen(self) -> str:

@@ -9,7 +9,7 @@ import msgspec
 import onnx
 
 from ..errors import Error, one_line
-from ..options import Pooling, Precision, Quantize, Target, Varlen
+from ..options import Origin, Pooling, Precision, Quantize, Target, Varlen
 from ..text.spec import TextSpec
 from .interface import Interface, Positive
 from .stored_interface import read_interface
@@ -32,6 +32,7 @@ class _Settings(msgspec.Struct):
     quantize: Quantize | None = None
     losses: dict[str, Annotated[float, msgspec.Meta(ge=0)]] | None = None
     normalize: bool = False
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,13 @@ class Metadata:
     quantize: str | None = None  # the format that its projections round their inputs to
     losses: dict[str, float] | None = None  # of `--quantize`, by kind of input. Later checks are held to them.
     normalize: bool = False  # whether it was asked for
+    origin: Origin | None = None
 
     def to_dict(self) -> dict[str, Any]:
         settings = {"precision": self.precision, "varlen": self.varlen, "target": self.target}
         optional: dict[str, Any] = {"pooling": self.pooling, "text": self.text and asdict(self.text)}
         optional |= {"quantize": self.quantize, "losses": self.losses, "normalize": self.normalize}
+        optional["origin"] = self.origin and asdict(self.origin)
         return {"format": FORMAT, **settings, **asdict(self.interface), **{k: v for k, v in optional.items() if v}}
 
     @classmethod

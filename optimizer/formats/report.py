@@ -7,6 +7,7 @@ from typing import Any
 from trtfuse.passes.ir.declined import ExplicitBias, Missed, PaddedAgain
 
 from ..files import PathLike, json_bytes, write_bytes
+from ..options import Origin
 
 FORMAT = 1
 
@@ -33,6 +34,17 @@ class EightBitCheck:
 
 
 @dataclass(frozen=True)
+class LibraryCheck:
+    """A comparison with the checkpoint's own library that passed. It starts from text."""
+
+    library: str  # with its version
+    texts: int  # how many gave the same tokens
+    output: str | None = None  # the one whose answers were compared too
+    error: float | None = None  # the largest, as a fraction of their range
+    tolerance: float | None = None
+
+
+@dataclass(frozen=True)
 class Verification:
     """A comparison that passed. One that fails is an error."""
 
@@ -45,6 +57,7 @@ class Verification:
     min_cosine: float
     compared_up_to: int | None = None  # the longest trial, if the result takes longer sequences
     eight_bits: EightBitCheck | None = None
+    library: LibraryCheck | None = None
 
 
 @dataclass(frozen=True)
@@ -119,6 +132,7 @@ class Report:
     quantization: Quantization | None = None
     normalize: bool = False
     precision_reason: str | None = None  # why it has its precision, if trtfuse chose that
+    origin: Origin | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain values, ready for JSON."""

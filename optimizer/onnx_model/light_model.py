@@ -4,7 +4,7 @@ ONNX's tools copy a proto at each call, and no proto over 2 GB can be serialized
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
@@ -17,6 +17,8 @@ from trtfuse.passes.ir.serde import all_nodes, is_weight, subgraphs
 
 from ..errors import Error, Unsupported, one_line
 from ..files import PathLike, replacing, require_writable
+from ..options import Origin
+from ..text.answers import Answers
 from ..text.spec import TextSpec
 from .data_files import DataFiles
 from .wire import serialized
@@ -33,6 +35,8 @@ class LightModel:
     empty_caches: list[str] = field(default_factory=list)  # the inputs that `with_empty_caches` took out
     # What a source's repository adds. A result has its tokenizer and its pooling in its metadata.
     text: TextSpec | None = None
+    answers: Answers | None = None
+    origin: Origin | None = None
     pooling: str | None = None
     normalize: bool = False
     is_for_text: bool = False  # whether its profiles must cover the longest text
@@ -147,7 +151,7 @@ def lighten(model: onnx.ModelProto, files: DataFiles | None = None) -> LightMode
             graph.initializer.add(name=name, data_type=tensor.data_type, dims=tensor.dims)
         else:
             graph.initializer.append(tensor)
-    for tensor in _tensors_with_data(light):
+    for tensor in stored_tensors(light.proto, without=light.weights):
         if tensor.data_location == TensorProto.EXTERNAL:
             tensor.raw_data = bytes(_external(tensor, files))
             tensor.ClearField("data_location")
@@ -156,9 +160,9 @@ def lighten(model: onnx.ModelProto, files: DataFiles | None = None) -> LightMode
     return light
 
 
-def _tensors_with_data(model: LightModel) -> Iterator[TensorProto]:
-    proto = model.proto
-    yield from (tensor for tensor in proto.graph.initializer if tensor.name not in model.weights)
+def stored_tensors(proto: onnx.ModelProto, without: Container[str] = ()) -> Iterator[TensorProto]:
+    """Its initializers and the tensors in attributes, in functions and subgraphs too."""
+    yield from (tensor for tensor in proto.graph.initializer if tensor.name not in without)
     for node in all_nodes([*proto.graph.node, *(node for function in proto.functions for node in function.node)]):
         yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
         yield from (tensor for graph in subgraphs(node) for tensor in graph.initializer)

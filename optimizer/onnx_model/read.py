@@ -10,9 +10,9 @@ from google.protobuf.message import DecodeError
 
 from ..errors import Error, one_line
 from .data_files import DataFiles
-from .light_model import LightModel, lighten
+from .light_model import LightModel, lighten, stored_tensors
 from .validate import require_sane
-from .wire import parse_lightly
+from .wire import IN_THE_MODEL, parse_lightly
 
 # A file, an onnx.ModelProto, a gs.Graph or a torch.onnx.ONNXProgram. `read_source` also takes a folder, a Hugging Face
 # id or a Result.
@@ -49,8 +49,19 @@ def read_model(model: Model) -> LightModel:
     return lighten(model)
 
 
+def external_locations(path: Path) -> list[str]:
+    """The files that an ONNX file keeps weights in, as it names them."""
+    entries = (entry for tensor in stored_tensors(_parsed(DataFiles(path))) for entry in tensor.external_data)
+    return sorted({entry.value for entry in entries if entry.key == "location"} - {IN_THE_MODEL})
+
+
 def _read_file(path: Path) -> LightModel:
     files = DataFiles(path)
+    return lighten(_parsed(files), files)
+
+
+def _parsed(files: DataFiles) -> onnx.ModelProto:
+    path = files.model
     try:
         data = files.content(path)
     except OSError as error:
@@ -64,4 +75,4 @@ def _read_file(path: Path) -> LightModel:
         fault = "cut short, nested too deeply or in another format" if len(data) else "empty"
         raise Error(f"{path} is not an ONNX model: it is {kind or fault + '; export or copy it again'}")
     require_sane(model)
-    return lighten(model, files)
+    return model

@@ -15,10 +15,12 @@ from ..formats.metadata import Metadata
 from ..onnx_model.light_model import LightModel
 from ..options import Settings
 from ..result import Result
+from ..runtime.backends.ort import ExactGraph
 from ..verification.compare import Mismatch
 from ..verification.reference import Reference
 from .fp32_fallback import with_nodes_in_fp32
 from .graph_check import verify_graph
+from .library_check import with_library_check
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +54,9 @@ def compile_and_verify(model: LightModel, settings: Settings, paddings: Sequence
                 raise CheckFailed(f"{mismatch}; --skip can leave out the pass at fault") from None
             compiled, kept = with_nodes_in_fp32(reference, settings, paddings, compiled.peaks, mismatch)
             result, settings = compiled.model, replace(settings, keep_fp32=(*settings.keep_fp32, *kept))
+        if (found := compiled.report.verification) and model.answers:
+            backend = ExactGraph(result, compiled.metadata)
+            compiled.report.verification = with_library_check(found, model.answers, backend)
     return Optimized(
         Result(result, compiled.report), compiled.metadata, compiled.source, compiled.suits_packed_attention, settings
     )

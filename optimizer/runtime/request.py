@@ -15,6 +15,7 @@ from trtfuse.passes.ir.packing import CU_SEQLENS, MAX_SEQLEN, Packing
 from ..errors import Error
 from ..formats.input_checks import as_input, read_sizes
 from ..formats.interface import TOKENS, Interface, TensorSpec
+from ..text.spec import POOLING_MASK
 from .enforce import (
     enforce_on_packed,
     enforce_on_padded,
@@ -80,6 +81,8 @@ def read_request(interface: Interface, inputs: Mapping[str, Any]) -> Request:
     request, packing = Request(interface), interface.packing
     if interface.empty_caches:
         inputs = without_empty_caches(interface, inputs)
+    if POOLING_MASK not in inputs and any(spec.name == POOLING_MASK for spec in interface.inputs):
+        inputs = _with_every_token_pooled(interface, inputs)
     if packing is None:
         _read_arrays(request, interface.inputs, inputs)
     elif CU_SEQLENS in inputs or MAX_SEQLEN in inputs:
@@ -98,6 +101,16 @@ def read_request(interface: Interface, inputs: Mapping[str, Any]) -> Request:
     if packing is None:
         enforce_on_padded(interface, request.feed)
     return request
+
+
+def _with_every_token_pooled(interface: Interface, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A tokenizer gives no pooling mask, and ids with no prompt need none. It gets the form that the ids have."""
+    words = max(interface.inputs, key=lambda spec: spec.limit or 0)
+    if (ids := inputs.get(words.name)) is None:
+        return inputs
+    is_rows = isinstance(ids, list | tuple) or (isinstance(ids, np.ndarray) and ids.dtype == object)
+    ones = [np.ones_like(as_input(words, row)) for row in ids] if is_rows else np.ones_like(as_input(words, ids))
+    return {**inputs, POOLING_MASK: ones}
 
 
 def _input_with(axis: str, interface: Interface, inputs: Mapping[str, Any]) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from ..errors import Error, Unsupported
 from ..onnx_model.read import Model
 from ..options import Progress, silent
+from ..text.activation import activation_named
 from ..text.tokenizing import Text, as_pair, as_text
 from .backends import open_backend
 from .backends.base import Backend
@@ -126,6 +127,7 @@ class Session:
     def score(
         self,
         pairs: Iterable[Sequence[str]],
+        activation: bool = False,
         *,
         prompt_name: str | None = None,
         prompt: str | None = None,
@@ -135,10 +137,12 @@ class Session:
 
         Args:
             pairs: Any number of pairs, such as `(query, passage)`. A long one loses tokens from its longer text.
+            activation: Apply the checkpoint's own activation, as `CrossEncoder.predict` does. Unless the checkpoint
+                names another, that is a sigmoid for one label and nothing for several.
             prompt_name, prompt, progress: As in `embed`. A prompt goes in front of each pair's first text.
 
         Returns:
-            The raw logits in float32, in the order of the pairs: `[n]`, or `[n, labels]` for several labels.
+            The logits or their activation, as float32 in the pairs' order: `[n]`, or `[n, labels]` for several labels.
 
         Raises:
             Unsupported: The model has no tokenizer, or no logits for each sequence.
@@ -148,21 +152,29 @@ class Session:
         if "logits" not in names and (len(names) != 1 or len(self.outputs) != 1):
             raise Unsupported(f"score needs logits for each sequence, and the model has {', '.join(self.outputs)}")
         output = "logits" if "logits" in names else names[0]
+        if not isinstance(activation, bool | np.bool_):
+            raise Error(f"activation must be True or False, not {activation!r}")
+        activate = activation_named(self._text_runner().spec.activation if activation else "Identity")
         logits = self._run_texts(output, checked(pairs, "pairs", as_pair), prompt_name, prompt, progress)
-        return logits[:, 0] if logits.shape[1:] == (1,) else logits
+        scores = activate(logits)
+        return scores[:, 0] if scores.shape[1:] == (1,) else scores
 
     def _run_texts(
         self, output: str, texts: Iterable[Text], prompt_name: str | None, prompt: str | None, progress: Progress
     ) -> np.ndarray:
+        runner = self._text_runner()
+        if not callable(progress):
+            raise Error(f"progress must be a function of a label, the texts done and their number, not {progress!r}")
+        prefix = as_text(runner.spec.prompt(prompt_name, prompt), "prompt")
+        return runner.run(self.run, [output], texts, prefix, progress)[output].astype(np.float32, copy=False)
+
+    def _text_runner(self) -> TextRunner:
         if self._backend is None:
             raise Error("the session is closed")
         if self._texts is None:
             advice = "optimize it from its Hugging Face id, or from a folder that has its tokenizer.json"
             raise Unsupported(f"the model has no tokenizer; {advice}")
-        if not callable(progress):
-            raise Error(f"progress must be a function of a label, the texts done and their number, not {progress!r}")
-        prefix = as_text(self._texts.spec.prompt(prompt_name, prompt), "prompt")
-        return self._texts.run(self.run, [output], texts, prefix, progress)[output].astype(np.float32, copy=False)
+        return self._texts
 
     def close(self) -> None:
         """Free the GPU's memory now, and not when the session is collected."""

@@ -44,8 +44,9 @@ def checked(items: object, name: str, check: Callable[[object, str], Text]) -> I
 
 
 class TextRunner:
-    def __init__(self, backend: Backend, text: TextSpec) -> None:
-        interface = backend.metadata.interface
+    def __init__(self, backend: Backend, text: TextSpec, warns: bool = True) -> None:
+        """With `warns`, it warns of a text that a profile cuts shorter than the model would."""
+        interface, self._warns = backend.metadata.interface, warns
         self.spec, self._interface, self._map = text, interface, backend.map
         self._inputs = list(interface.padded_inputs or interface.inputs)
         lengths = [axes["seq"].most for p in backend.profiles if "seq" in (axes := axis_ranges(p, interface))]
@@ -67,10 +68,16 @@ class TextRunner:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.spec, self._longest)
+        return Tokenizer(self.spec, self._longest, self._warns)
 
     def run(
-        self, run: Run, outputs: Sequence[str], texts: Iterable[Text], prompt: str = "", progress: Progress = silent
+        self,
+        run: Run,
+        outputs: Sequence[str],
+        texts: Iterable[Text],
+        prompt: str = "",
+        progress: Progress = silent,
+        allows_nan: bool = False,
     ) -> dict[str, np.ndarray]:
         """The `outputs`, each with a row for each text. A text that has no token gets zeros."""
         total, done = len(texts) if isinstance(texts, Sized) else 0, 0
@@ -90,7 +97,9 @@ class TextRunner:
                 for batch, found in zip(batches, answers):
                     indices = [start + index for index in batch]
                     for name in outputs:
-                        results[name][indices] = _finite(name, found[name][: len(batch)], indices)
+                        results[name][indices] = found[name][: len(batch)]
+                        if not allows_nan:
+                            _require_finite(name, found[name][: len(batch)], indices)
                     progress("Running texts", done := done + len(batch), total)
         return results
 
@@ -141,10 +150,10 @@ class TextRunner:
         return feed
 
 
-def _finite(output: str, rows: np.ndarray, indices: Sequence[int]) -> np.ndarray:
+def _require_finite(output: str, rows: np.ndarray, indices: Sequence[int]) -> None:
     """One vector with a NaN would spoil a whole index, far from its cause."""
     if np.isfinite(rows).all():
-        return rows
+        return
     text = min(index for index, row in zip(indices, rows) if not np.isfinite(row).all())
     advice = "if the model is in fp16 it overflowed, so make it with this text in --samples, or with --precision fp32"
     raise Error(f"output {output!r} holds inf or NaN for the text at index {text}; {advice}")

@@ -9,8 +9,9 @@ from trtfuse.passes.ir.packing import CU_SEQLENS, MAX_SEQLEN
 from ..errors import Unsupported
 from ..formats.interface import TOKENS, Interface, TensorSpec
 from ..formats.metadata import Metadata
+from ..text.spec import POOLING_MASK
+from .edits import marked
 
-MARK = "# Written by trtfuse deploy, which replaces this file and the folder 1 when it runs again.\n"
 INNER = "{}_internal"
 TEXT, TEXT_PAIR = "text", "text_pair"  # the inputs that a model with a tokenizer gains
 _QUEUE_MICROSECONDS = 500  # how long a request may wait for others to join its batch
@@ -42,7 +43,7 @@ def python_config(name: str, metadata: Metadata, max_batch: int, file: str, is_e
     inputs = [
         _tensor(tensor, is_batched)
         | ({"allow_ragged_batch": True} if packing and is_batched and "seq" in (tensor.shape or ()) else {})
-        | ({"optional": True} if packing and tensor.name == packing.dropped else {})
+        | ({"optional": True} if tensor.name in (POOLING_MASK, packing and packing.dropped) else {})
         for tensor in interface.padded_inputs or interface.inputs
     ]
     if takes_text(metadata):
@@ -125,7 +126,7 @@ def _same(tensors: Sequence[TensorSpec]) -> list[dict[str, str]]:
 
 
 def _text(config: dict[str, Any]) -> str:
-    return MARK + "".join(f"{line}\n" for line in _lines(config))
+    return marked("".join(f"{line}\n" for line in _lines(config)))
 
 
 def _lines(message: dict[str, Any]) -> Iterator[str]:

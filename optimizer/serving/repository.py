@@ -1,5 +1,6 @@
 """`deploy`: write a model into a Triton Inference Server repository, whole or not at all."""
 
+import functools
 import os
 import re
 import tempfile
@@ -24,13 +25,15 @@ from ..optimizing.optimize import optimize_model
 from ..optimizing.varlen_fallback import packed_if_possible
 from ..options import Precision, Progress, Ranges, ServerBackend, Settings, UserPass, require_choice, silent
 from ..result import Result
-from .config import INNER, MARK, batches, python_config, tensorrt_configs
+from .config import INNER, batches, python_config, tensorrt_configs
+from .edits import WouldLoseEdits, is_edited, is_ours, keeps_edits, may_be_edited
 
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _ENTRY = (
     '"""The Python backend loads this file."""\n\nfrom trtfuse.serving.backend import TritonPythonModel  # noqa: F401\n'
 )
-_OURS = ("config.pbtxt", "1")
+_CONFIG = "config.pbtxt"
+_OURS = (_CONFIG, "1")
 _LEAK = "embedded plugins are reported to leak GPU memory at each change of shape (NVIDIA/TensorRT#4849)"
 
 
@@ -41,6 +44,9 @@ def deploy(
     varlen: str | None = None,
     target: str | None = None,
     *,
+    revision: str | None = None,
+    route: str | None = None,
+    stock_classes: bool = False,
     pooling: str | None = None,
     normalize: bool = False,
     max_length: int | None = None,
@@ -77,6 +83,7 @@ def deploy(
         batch: Batch sizes, as "MIN:OPT:MAX" or a tuple. MAX becomes the server's largest batch.
         seq: Sequence lengths, in the same form.
         gpus: As in `build`.
+        revision, route, stock_classes: As in `optimize`.
         pooling, normalize, max_length, quantize, verify, tolerance, samples: As in `optimize`.
         keep_fp32, skip, before, after, progress: As in `optimize`.
 
@@ -116,7 +123,13 @@ def write_repository(source: LightModel, repository: PathLike, name: str, backen
         raise Error("give batch and seq once: the server does not choose among profiles by a batch's lengths")
     for folder in (root / name, root / INNER.format(name)):
         _require_ours(folder, source)
-    result = packed_if_possible(source, settings, lambda own: _write_model(source, root, name, backend, is_engine, own))
+    try:
+        result = packed_if_possible(
+            source, settings, functools.partial(_write_model, source, root, name, backend, is_engine)
+        )
+    except WouldLoseEdits as edited:
+        advice = "move it away with its folder, deploy again, and repeat the edits"
+        raise Error(f"{edited} was edited, and this model needs another config; {advice}") from None
     result.report.notes += _server_notes(backend, result.report)
     return result
 
@@ -142,7 +155,7 @@ def _write_model(
                 configs = {name: python_config(name, metadata, max_batch, path.name, is_engine)}
             else:
                 configs = tensorrt_configs(name, metadata.interface, _within_servers_limit(max_batch, result.report))
-            _install(Path(temporary), root, configs, stale=INNER.format(name))
+            result.report.notes += _install(Path(temporary), root, configs, stale=INNER.format(name))
     except OSError as error:
         raise Error(f"cannot write {root}: {error.strerror}") from None
     if is_engine:
@@ -216,26 +229,41 @@ def _server_notes(backend: str, report: Report) -> list[str]:
 def _require_ours(folder: Path, source: LightModel) -> None:
     if any(path.resolve().is_relative_to((folder / "1").resolve()) for path in source.paths):
         raise Error(f"the model lies in {folder / '1'}, which would be replaced; move it, or choose another --name")
-    config = folder / "config.pbtxt"
-    is_ours = config.is_file() and config.read_bytes().startswith(MARK.encode())
-    if not is_ours and any((folder / part).exists() for part in _OURS):
+    if not is_ours(folder / _CONFIG) and any((folder / part).exists() for part in _OURS):
         raise Error(f"{folder} holds a model that trtfuse did not write; choose another --name")
 
 
-def _install(temporary: Path, root: Path, configs: dict[str, str], stale: str) -> None:
-    """Move the new files into place by renaming, and undo that on a failure. The first config gets the model."""
+def _install(temporary: Path, root: Path, configs: dict[str, str], stale: str) -> list[str]:
+    """Move the new files into place, and return notes. The first config gets the model."""
     moves: list[tuple[Path, Path]] = []
-    for index, (name, text) in enumerate(configs.items()):
-        (temporary / f"config{index}").write_text(text, encoding="utf-8")
-        version = temporary / ("version" if index == 0 else f"empty{index}")
-        version.mkdir(exist_ok=True)
-        (root / name).mkdir(exist_ok=True)
-        for part, new in zip(_OURS, (temporary / f"config{index}", version)):
-            if (root / name / part).exists():
-                moves.append((root / name / part, temporary / f"old{len(moves)}"))
-            moves.append((new, root / name / part))
-    if stale not in configs and (root / stale / "config.pbtxt").exists():
+    notes = []
+    if stale not in configs and (root / stale / _CONFIG).exists():
+        if is_edited(root / stale / _CONFIG):
+            raise WouldLoseEdits(root / stale / _CONFIG)
         moves.append((root / stale, temporary / "stale"))
+    for index, (name, text) in enumerate(configs.items()):
+        config, new = root / name / _CONFIG, {"1": temporary / ("version" if index == 0 else f"empty{index}")}
+        new["1"].mkdir(exist_ok=True)
+        if keeps_edits(config, text):
+            notes.append(f"{config} stays as you edited it")
+        else:
+            new[_CONFIG] = temporary / f"config{index}"
+            new[_CONFIG].write_text(text, encoding="utf-8")
+        for part, path in new.items():
+            if part == _CONFIG and may_be_edited(config, text):
+                moves.append((config, config.with_suffix(".old")))
+                notes.append(f"the earlier config is now {config.with_suffix('.old')}; repeat any edits that it has")
+            elif (root / name / part).exists():
+                moves.append((root / name / part, temporary / f"old{len(moves)}"))
+            moves.append((path, root / name / part))
+    for name in configs:
+        (root / name).mkdir(exist_ok=True)
+    _rename_all(moves)
+    return notes
+
+
+def _rename_all(moves: list[tuple[Path, Path]]) -> None:
+    """All or none."""
     done: list[tuple[Path, Path]] = []
     try:
         for old, new in moves:

@@ -1,6 +1,6 @@
 """Answer requests that hold text, in as few runs as their tokens allow. A bad request fails alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,12 @@ from ..formats.profiles import Profile
 from ..onnx_model.cpu_runner import Arrays
 from ..runtime.session import Session
 from ..runtime.texts import TextRunner
-from ..text.tokenizing import Text, with_prompt
+from ..text.activation import activation_named
+from ..text.tokenizing import Text
 from .batching import BadRequest, answer
 from .config import TEXT, TEXT_PAIR
 
-MAX_BYTES = 2**20  # of text in a request. All of it is tokenized before it is truncated, while other requests wait.
+MAX_BYTES = 2**20  # of text in a request. Other requests wait while it is tokenized.
 
 
 def answer_with_text(
@@ -29,26 +30,41 @@ def answer_with_text(
     """Like `answer`, for a model that takes text as well as ids. `parameters` are those of each request."""
     answers: dict[int, Arrays | Error] = {}
     with_ids: dict[int, Arrays] = {}
-    with_texts: dict[int, list[Text]] = {}
+    by_prompt: dict[str, dict[int, list[Text]]] = {}
+    activations: dict[int, Callable[[np.ndarray], np.ndarray]] = {}
     is_pooled = len(interface.pooled_outputs) == len(interface.outputs)
     for index, (inputs, own) in enumerate(zip(requests, parameters)):
         try:
+            if own.get("activation", False) is not False:
+                activations[index] = _activation(own["activation"], interface, runner)
             if TEXT not in inputs and TEXT_PAIR not in inputs:
                 with_ids[index] = inputs
                 continue
-            texts = _read_texts(inputs, runner.spec.prompt(own.get("prompt_name")))
+            texts, prompt = _read_texts(inputs), runner.spec.prompt(own.get("prompt_name"))
             if is_pooled:
-                with_texts[index] = texts
+                by_prompt.setdefault(prompt, {})[index] = texts
             else:  # an output with a row for each token is padded to the request's longest text
-                with_ids[index] = runner.padded(runner.tokenizer.encode(texts))
+                with_ids[index] = runner.padded(runner.tokenizer.encode(texts, prompt))
         except Error as error:
             answers[index] = BadRequest(str(error))
     answers |= zip(with_ids, answer(session, interface, list(with_ids.values()), profiles))
-    answers |= _run_together(session, runner, with_texts)
+    for prompt, group in by_prompt.items():
+        answers |= _run_together(session, runner, group, prompt)
+    for index, activate in activations.items():
+        if not isinstance(outputs := answers[index], Error):
+            answers[index] = {**outputs, "logits": activate(outputs["logits"])}
     return [answers[index] for index in range(len(requests))]
 
 
-def _read_texts(inputs: Arrays, prompt: str) -> list[Text]:
+def _activation(asked: object, interface: Interface, runner: TextRunner) -> Callable[[np.ndarray], np.ndarray]:
+    if asked is not True:
+        raise Error(f"parameter 'activation' must be true or false, not {asked!r}")
+    if "logits" not in interface.pooled_outputs:
+        raise Error("parameter 'activation' applies to the logits of a reranker, and this model has none")
+    return activation_named(runner.spec.activation)
+
+
+def _read_texts(inputs: Arrays) -> list[Text]:
     if TEXT not in inputs:
         raise Error(f"input {TEXT_PAIR!r} needs {TEXT!r} beside it")
     if others := [name for name in inputs if name not in (TEXT, TEXT_PAIR)]:
@@ -58,10 +74,10 @@ def _read_texts(inputs: Arrays, prompt: str) -> list[Text]:
     if not (firsts := _decoded(inputs, TEXT)):
         raise Error(f"input {TEXT!r} is empty")
     if TEXT_PAIR not in inputs:
-        return with_prompt(firsts, prompt)
+        return list(firsts)
     if len(seconds := _decoded(inputs, TEXT_PAIR)) != len(firsts):
         raise Error(f"input {TEXT!r} has {len(firsts)} texts, and {TEXT_PAIR!r} has {len(seconds)}")
-    return with_prompt(list(zip(firsts, seconds)), prompt)
+    return list(zip(firsts, seconds))
 
 
 def _decoded(inputs: Arrays, name: str) -> list[str]:
@@ -71,15 +87,17 @@ def _decoded(inputs: Arrays, name: str) -> list[str]:
         raise Error(f"input {name!r} is not UTF-8: {error.reason} at byte {error.start}") from None
 
 
-def _run_together(session: Session, runner: TextRunner, group: dict[int, list[Text]]) -> dict[int, Arrays | Error]:
+def _run_together(
+    session: Session, runner: TextRunner, group: dict[int, list[Text]], prompt: str
+) -> dict[int, Arrays | Error]:
     try:
-        results = runner.run(session.run, session.outputs, [text for texts in group.values() for text in texts])
+        results = runner.run(session.run, session.outputs, [text for texts in group.values() for text in texts], prompt)
     except DeviceFault:
         raise
     except Error as error:
         if len(group) == 1:
             return dict.fromkeys(group, error)
-        return {index: _run_together(session, runner, {index: texts})[index] for index, texts in group.items()}
+        return {index: _run_together(session, runner, {index: texts}, prompt)[index] for index, texts in group.items()}
     ends = np.cumsum([len(texts) for texts in group.values()])
     return {
         index: {name: rows[end - len(texts) : end] for name, rows in results.items()}

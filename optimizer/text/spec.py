@@ -1,19 +1,31 @@
 """What a result stores so that it can take text, as `docs/formats.md` describes."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from ..errors import Error, Unsupported
 
-InputRole = Literal["ids", "type_ids", "mask", "positions"]
+InputRole = Literal["ids", "type_ids", "mask", "positions", "pooling_mask"]
+POOLING_MASK = "pooling_mask"  # the input, 0 at a prompt's tokens, of a model that leaves those out of its pooling
+Length = Annotated[int, msgspec.Meta(ge=1)]
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A chat template that frames each text or pair."""
+
+    template: str = field(repr=False)  # in Jinja
+    variables: dict[str, Any]  # what it gets besides the messages, such as `eos_token`
+    is_structured: bool = False  # whether a message's content is a list of parts, and not a string
+    keeps_suffix: bool = True  # whether what follows the last text survives truncation
 
 
 @dataclass(frozen=True)
 class TextSpec:
     tokenizer: str = field(repr=False)  # the content of a tokenizer.json
-    max_length: Annotated[int, msgspec.Meta(ge=1)] | None = None  # the model's own limit, in tokens
+    max_length: Length | None = None  # the model's own limit, in tokens
     prompts: dict[str, str] = field(default_factory=dict)  # by name; one goes in front of each text
     default_prompt: str | None = None  # the name of the one that is used if none is asked for
     pools_prompt: bool = True  # False if the repository leaves a prompt's tokens out of the pooling
@@ -21,6 +33,16 @@ class TextSpec:
     pads_on_left: bool = False
     truncates_on_left: bool = False
     inputs: dict[str, InputRole] = field(default_factory=dict)  # what fills each of the model's inputs
+    longest_asked: Length | None = None  # the largest `--seq`, if that is below the limit
+    gives_type_ids: bool = True  # if not, a model that takes them gets zeros
+    splits_special_tokens: bool = False  # whether "[SEP]" in a text is read as ordinary characters
+    special_ids: list[int] = field(default_factory=list)  # one that ends a prompt is not counted as part of it
+    chat: Chat | None = None
+    activation: str | None = None  # of a reranker's logits: see `activation.py`. None if it is not recorded.
+
+    @property
+    def takes_prompts(self) -> bool:
+        return self.pools_prompt or POOLING_MASK in self.inputs
 
     def prompt(self, name: str | None = None, given: str | None = None) -> str:
         """The text to put in front of each input."""
@@ -32,6 +54,7 @@ class TextSpec:
             if not isinstance(name, str) or name not in self.prompts:
                 raise Error(f"there is no prompt {name!r}; the model has {', '.join(self.prompts) or 'none'}")
             given = self.prompts[name]
-        if given and not self.pools_prompt:
-            raise Unsupported("the model leaves a prompt out of its pooling (include_prompt), which trtfuse cannot do")
+        if given and not self.takes_prompts:
+            cause = "the model leaves a prompt out of its pooling, and this file has no input for that"
+            raise Unsupported(f"{cause}; optimize its checkpoint again")
         return given or ""

@@ -1,5 +1,6 @@
 """Check what a caller gives as text, and turn it into token ids."""
 
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 import tokenizers
 
 from ..errors import Error, one_line
+from .long_texts import Shortener, are_both_long, is_long, truncated_pair
 from .spec import TextSpec
 
 Text = str | tuple[str, str]  # one text, or a pair such as a query and a passage
@@ -16,12 +18,18 @@ Text = str | tuple[str, str]  # one text, or a pair such as a query and a passag
 class Tokens(NamedTuple):
     ids: list[int]
     type_ids: list[int]
+    unpooled: int = 0  # how many at the start are those of a prompt that the pooling leaves out
 
     def values(self, role: str) -> Sequence[int]:
-        """What goes into an input with that role. A mask is 1 at each token."""
+        """What goes into an input with that role."""
+        if role == "ids":
+            return self.ids
+        if role == "type_ids":
+            return self.type_ids
         if role == "positions":
             return range(len(self.ids))
-        return {"ids": self.ids, "type_ids": self.type_ids}.get(role) or [1] * len(self.ids)
+        zeros = min(self.unpooled, len(self.ids)) if role == "pooling_mask" else 0
+        return [0] * zeros + [1] * (len(self.ids) - zeros)
 
 
 def parse_tokenizer(content: str) -> tokenizers.Tokenizer:
@@ -33,36 +41,101 @@ def parse_tokenizer(content: str) -> tokenizers.Tokenizer:
 
 def length_limit(spec: TextSpec, longest: int | None) -> int | None:
     """Where texts are truncated, for a result that takes at most `longest` tokens."""
-    return min(filter(None, (spec.max_length, longest)), default=None)
+    return min(filter(None, (spec.max_length, spec.longest_asked, longest)), default=None)
 
 
 class Tokenizer:
     """Truncates as sentence-transformers does: special tokens are kept, and a pair loses from its longer text."""
 
     def __init__(self, spec: TextSpec, longest: int | None, warns: bool = True) -> None:
-        self._tokenizer, self.limit = parse_tokenizer(spec.tokenizer), length_limit(spec, longest)
+        self._spec, self.limit = spec, length_limit(spec, longest)
         self._own_limit = spec.max_length if warns else None
-        self._tokenizer.no_padding()  # a tokenizer.json often holds the settings of its last use
-        self._tokenizer.no_truncation()
-        if self.limit:
-            self._tokenizer.enable_truncation(self.limit, direction="left" if spec.truncates_on_left else "right")
+        self._tokenizer = _set_up(spec, self.limit)
+        self._template = None
+        if spec.chat:
+            from .chat import ChatTemplate  # few models need Jinja
+
+            self._template = ChatTemplate(spec.chat)
 
     def encode(self, texts: Sequence[Text], prompt: str = "") -> list[Tokens]:
         """The library spreads the texts over all cores."""
         try:
-            encodings = self._tokenizer.encode_batch_fast(with_prompt(texts, prompt))
+            rows = self._with_template(texts, prompt) if self._template else self._plain(texts, prompt)
+        except Error:
+            raise
         except Exception as error:
             raise Error(f"the tokenizer failed: {one_line(error, 150)}") from None
         is_short = self.limit and self._own_limit and self.limit < self._own_limit
-        if is_short and any(len(encoding) == self.limit for encoding in encodings):
+        if is_short and any(len(row.ids) == self.limit for row in rows):
             fault = f"texts are cut at {self.limit} tokens, where the model itself takes {self._own_limit}"
             warnings.warn(f"{fault}; optimize it with a longer --seq to keep more", stacklevel=2)
-        return [Tokens(encoding.ids, encoding.type_ids) for encoding in encodings]
+        return rows
+
+    def _plain(self, texts: Sequence[Text], prompt: str) -> list[Tokens]:
+        """Of a pair, the first text gets the prompt."""
+        prompted = [prompt + text if isinstance(text, str) else (prompt + text[0], text[1]) for text in texts]
+        encodings = self._encodings([self._shortened(text) for text in prompted])
+        unpooled = 0 if self._spec.pools_prompt else self._length_of(prompt)
+        return [Tokens(encoding.ids, self._type_ids(encoding), unpooled) for encoding in encodings]
+
+    def _encodings(self, texts: Sequence[Text]) -> list[tokenizers.Encoding]:
+        apart = {}
+        for index, text in enumerate(texts):
+            if self.limit and not isinstance(text, str) and are_both_long(text, self.limit):
+                apart[index] = truncated_pair(self._whole, text, self.limit, self._spec.truncates_on_left)
+        others = iter(self._tokenizer.encode_batch_fast([t for index, t in enumerate(texts) if index not in apart]))
+        return [apart[index] if index in apart else next(others) for index in range(len(texts))]
+
+    def _length_of(self, prompt: str) -> int:
+        """A prompt's tokens with those in front of it, but without the one that ends every text."""
+        ids = self._tokenizer.encode(prompt).ids if prompt else []
+        return len(ids) - 1 if ids and ids[-1] in self._spec.special_ids else len(ids)
+
+    def _with_template(self, texts: Sequence[Text], prompt: str) -> list[Tokens]:
+        assert self._template is not None and self._spec.chat is not None
+        rendered = [self._shortened(self._template.render(text, prompt)) for text in texts]
+        rows, suffix = [], functools.cache(self._suffix)
+        for text, encoding in zip(texts, self._tokenizer.encode_batch_fast(rendered, add_special_tokens=False)):
+            ids = encoding.ids
+            if len(ids) == self.limit and self._spec.chat.keeps_suffix:
+                kept = suffix(not isinstance(text, str), prompt)[-len(ids) :]
+                ids[len(ids) - len(kept) :] = kept
+            rows.append(Tokens(ids, self._type_ids(encoding)))
+        return rows
+
+    def _suffix(self, is_pair: bool, prompt: str) -> list[int]:
+        """The tokens after the last text, where a model gives its answer: those in which two renderings end alike."""
+        assert self._template is not None
+        renderings = [self._template.render((text, text) if is_pair else text, prompt) for text in ("0", "1 2 3 4")]
+        one, other = (self._whole.encode(rendering, add_special_tokens=False).ids for rendering in renderings)
+        for count, (left, right) in enumerate(zip(reversed(one), reversed(other))):
+            if left != right:
+                return one[len(one) - count :]
+        return []
+
+    def _type_ids(self, encoding: tokenizers.Encoding) -> list[int]:
+        return encoding.type_ids if self._spec.gives_type_ids else [0] * len(encoding)
+
+    def _shortened(self, text: Text) -> Text:
+        if self.limit is None or not is_long(text if isinstance(text, str) else max(text, key=len), self.limit):
+            return text
+        shortener = Shortener(self._whole, keeps_end=self._spec.truncates_on_left)
+        return shortener.text(text, self.limit) if isinstance(text, str) else shortener.pair(text, self.limit)
+
+    @functools.cached_property
+    def _whole(self) -> tokenizers.Tokenizer:
+        """One that does not truncate. It is a copy, since other threads may be using the first."""
+        return _set_up(self._spec, None)
 
 
-def with_prompt(texts: Sequence[Text], prompt: str) -> list[Text]:
-    """Of a pair, the first text gets it."""
-    return [prompt + text if isinstance(text, str) else (prompt + text[0], text[1]) for text in texts]
+def _set_up(spec: TextSpec, limit: int | None) -> tokenizers.Tokenizer:
+    tokenizer = parse_tokenizer(spec.tokenizer)
+    tokenizer.encode_special_tokens = spec.splits_special_tokens
+    tokenizer.no_padding()  # a tokenizer.json often holds the settings of its last use
+    tokenizer.no_truncation()
+    if limit:
+        tokenizer.enable_truncation(limit, direction="left" if spec.truncates_on_left else "right")
+    return tokenizer
 
 
 def as_text(value: object, where: str) -> str:

@@ -82,13 +82,36 @@ def test_a_reranker_keeps_its_head(tmp_path):
     assert_close(trtfuse.load(result).score([("w9", "w8")]), want[None])
 
 
-def test_modules_that_cannot_be_followed_are_named_and_give_no_embedding(tmp_path):
+def test_an_embedder_with_a_module_that_cannot_be_followed_is_refused(tmp_path):
     add_modules(repository(tmp_path), MEAN, ("LSTM", {}))
+    with pytest.raises(trtfuse.Unsupported, match=r"sentence_transformers\.models\.LSTM.*--pooling none"):
+        trtfuse.optimize(tmp_path)
+    assert trtfuse.load(trtfuse.optimize(tmp_path, pooling="none")).outputs == ["last_hidden_state"]
+
+
+def test_a_head_for_each_token_is_named_and_never_pooled_away(tmp_path):
+    add_modules(repository(tmp_path), ("pylate.models.Dense.Dense", {}))
     result = trtfuse.optimize(tmp_path)
-    assert "sentence_transformers.models.LSTM" in result.report.notes[0]
+    assert "pylate.models.Dense.Dense" in result.report.notes[0]
     assert trtfuse.load(result).outputs == ["last_hidden_state"]
-    with pytest.raises(trtfuse.Unsupported, match="LSTM"):
-        trtfuse.optimize(tmp_path, normalize=True)
+    with pytest.raises(trtfuse.Unsupported, match="pooling mean would drop its head"):
+        trtfuse.optimize(tmp_path, pooling="mean")
+
+
+@pytest.mark.filterwarnings("ignore:texts are cut")
+def test_a_graph_truncates_where_its_summary_says(cli, embedder, tmp_path):
+    assert "truncates at 8 tokens" in cli("optimize", "m", "-o", "out.onnx", "--seq", "1:4:8").out
+    assert_close(trtfuse.load(tmp_path / "out.onnx").embed(TEXTS), mean_embeddings(TEXTS, 8))
+    longer = trtfuse.optimize(tmp_path / "out.onnx", seq="1:4:16")
+    assert_close(trtfuse.load(longer).embed(TEXTS), WANT)
+
+
+def test_an_engine_of_a_result_takes_texts_as_long_as_the_result_does(machine, tmp_path):
+    machine.has()
+    write_json(repository(tmp_path / "m", positions=700) / "tokenizer_config.json", {"model_max_length": 600})
+    graph = trtfuse.optimize(tmp_path / "m", pooling="mean", verify=False)
+    report = trtfuse.build(graph, tmp_path / "e", "fp32", verify=False).report
+    assert report.text.truncates_at == max(p["max_seqlen"][2][0] for p in report.engine["profiles"]) == 600
 
 
 def test_a_model_that_cannot_be_packed_keeps_its_padding_and_says_why(cli, tmp_path):

@@ -58,8 +58,8 @@ def test_inputs_and_outputs_with_other_names(tmp_path, mask):
         ([MEAN, ("LSTM", {})], "sentence_transformers.models.LSTM"),
         ([MEAN, ("custom_code.Normalize", {})], "custom_code.Normalize"),
         ([("Pooling", {"pooling_mode_median_tokens": True})], "pooling_mode_median_tokens"),
-        ([MEAN, ("Dense", {})], "no pickle"),
-        ([MEAN, ("Dense", {"activation_function": "torch.nn.Mish"})], "torch.nn.Mish"),
+        ([MEAN, ("Dense", {})], "lacks m2/model.safetensors"),
+        ([MEAN, ("Dense", {"activation_function": "torch.nn.PReLU"})], "torch.nn.PReLU"),
         ([], "no Pooling"),
     ],
 )

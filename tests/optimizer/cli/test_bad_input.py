@@ -3,7 +3,6 @@
 import pickle
 import signal
 
-import huggingface_hub
 import numpy as np
 import onnx
 import pytest
@@ -47,21 +46,11 @@ def test_files_that_are_no_model(refuses, cause):
     assert refuses(FILES[cause], "model.onnx", cause)
 
 
-def test_folders_and_hub_ids_without_one_model(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: ["README.md", "model.safetensors"])
-    assert cli("optimize", "someone/model", "-o", "out").is_refusal("someone/model has no ONNX file")
+def test_folders_without_one_model(cli, tmp_path):
     assert cli("optimize", ".", "-o", "out").is_refusal("has no ONNX file")
     for name in "ab":
         (tmp_path / f"{name}.onnx").write_bytes(WHOLE)
     assert cli("optimize", ".", "-o", "out").is_refusal("several", "a.onnx, b.onnx")
-
-
-def test_a_hub_checkpoint_without_the_export_extra(cli, tmp_path, monkeypatch):
-    (tmp_path / "config.json").write_text("{}")
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: ["config.json", "model.safetensors"])
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name, revision: tmp_path / name)
-    monkeypatch.setattr("trtfuse.checkpoints.exports._EXTRA", ("absent_package",))
-    assert cli("optimize", "someone/model", "-o", "out").is_refusal("someone/model has no ONNX file", "pip install")
 
 
 @pytest.mark.parametrize("cause", ["put it beside the model", "too short", "outside its folder"])

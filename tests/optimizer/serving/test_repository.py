@@ -201,3 +201,21 @@ def test_packing_that_fails_verification_falls_back(cli, source, tmp_path, monke
 def test_a_fused_file_keeps_batching(varlen, tmp_path):
     trtfuse.deploy(trtfuse.optimize(encoder(), varlen=varlen), tmp_path, varlen=varlen)
     assert "dynamic_batching" in (tmp_path / "model/config.pbtxt").read_text()
+
+
+def test_edits_to_a_config_are_never_lost(deploy, tmp_path):
+    path, flags = tmp_path / "models/m/config.pbtxt", ("--name", "m", "--no-verify")
+    assert deploy(*flags).status == 0
+    written = path.read_text()
+    path.write_bytes(written.replace("count: 1", "count: 4").replace("\n", "\r\n").encode())
+    assert "stays as you edited it" in deploy(*flags).out
+    model = (tmp_path / "models/m/1/fused.onnx").read_bytes()
+    assert deploy(*flags, "--varlen", "off").is_refusal("config.pbtxt was edited")
+    assert config(path.parent).instance_group[0].count == 4
+    assert (tmp_path / "models/m/1/fused.onnx").read_bytes() == model
+
+    first_line = "# Written by trtfuse deploy, which replaces this file and the folder 1 when it runs again.\n"
+    of_earlier_release = first_line + written.partition("\n")[2].replace("count: 1", "count: 4")
+    path.write_text(of_earlier_release)
+    assert "config.old" in deploy(*flags).out
+    assert (path.read_text(), path.with_suffix(".old").read_text()) == (written, of_earlier_release)

@@ -55,3 +55,14 @@ def test_a_model_for_text_gets_the_backend_that_takes_it(cli, tmp_path, machine)
     assert "on the python backend" in cli(*flags).out
     assert 'name: "text"\n  data_type: TYPE_STRING' in (tmp_path / "models/m/config.pbtxt").read_text()
     assert "takes token ids only" in cli(*flags, "--backend", "tensorrt").out
+
+
+def test_a_request_may_ask_for_the_checkpoints_activation(tmp_path):
+    write_json(
+        repository(tmp_path, head="first") / "config.json",
+        {"sentence_transformers": {"activation_fn": "torch.nn.Tanh"}},
+    )
+    result, pair = trtfuse.optimize(tmp_path, verify=False), {"text": column("w9"), "text_pair": column("w8")}
+    raw, activated, bad = serve(result, [pair] * 3, [{}, {"activation": True}, {"activation": "yes"}])
+    assert_close(activated["logits"], np.tanh(raw["logits"]))
+    assert "true or false" in str(bad)

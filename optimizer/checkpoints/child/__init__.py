@@ -1,0 +1,1 @@
+"""The export's child process. It alone imports PyTorch, `transformers` and sentence-transformers."""

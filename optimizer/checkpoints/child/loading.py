@@ -1,0 +1,174 @@
+"""Load a checkpoint with its own library, in fp32."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import torch
+import transformers
+
+from ...errors import Error, one_line
+from ..configs import Module, routes_of, transformer_config, transformer_of
+from ..job import Job
+from ..layout import head_of
+from ..repository import Repository
+
+_LOCAL = {"local_files_only": True, "trust_remote_code": False}
+_OUTPUTS = {"": ("last_hidden_state",), "QuestionAnswering": ("start_logits", "end_logits")}
+# By the name that sentence-transformers gives what its Transformer returns: the field of the model's output.
+_FIELDS = {"token_embeddings": "last_hidden_state", "scores": "logits", "causal_logits": "logits"}
+
+
+@dataclass
+class Loaded:
+    model: Any  # of `transformers`
+    outputs: tuple[str, ...]  # the fields of its output to export
+    tokenizer: Any  # None if there is none
+    unread_head: str | None = None
+    # With sentence-transformers:
+    pipeline: Any = None
+    modules: list[Any] = field(default_factory=list)  # those that a text goes through, from its Transformer on
+    transformer: Module = field(default_factory=lambda: Module("Transformer"))  # where that one's files are
+    route: str | None = None
+    task: str | None = None  # the argument that chooses the route
+
+    @property
+    def inputs(self) -> list[str]:
+        gets_types = self.tokenizer is None or "token_type_ids" in self.tokenizer.model_input_names
+        has_types = getattr(self.model.config, "type_vocab_size", 0 if self.tokenizer is None else 2) > 1
+        takes_types = "token_type_ids" in inspect.signature(self.model.forward).parameters
+        return [
+            "input_ids",
+            "attention_mask",
+            *(["token_type_ids"] if gets_types and has_types and takes_types else []),
+        ]
+
+
+def load(repository: Repository, job: Job, attention: str) -> Loaded:
+    options = {"attn_implementation": attention, "dtype": torch.float32, "weights_only": True}
+    with _loading_reports() as reports:
+        if job.loader == "transformers":
+            loaded = _load_plain(repository, job, options)
+        else:
+            loaded = _load_pipeline_if_it_takes_text(repository, job, options)
+    # transformers fills what is missing with random numbers. An encoder's output reads no pooler.
+    unread: tuple[str, ...] = ("pooler.",) if "last_hidden_state" in loaded.outputs else ()
+    if hasattr(loaded.model, "decoder") and job.loader == "transformers" and not job.head:
+        unread += ("decoder.",)
+    report = reports[id(loaded.model)]
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unread)):
+        kind = type(loaded.model).__name__
+        raise Error(f"the checkpoint lacks {len(missing)} weights of {kind}, such as {missing[0]}")
+    if loaded.model.main_input_name != "input_ids":
+        takes = loaded.model.main_input_name
+        raise Error(f"it takes {takes}, and only text models are exported; give an ONNX file of it")
+    is_known = all(hasattr(transformers, name) for name in loaded.model.config.architectures or ())
+    if not is_known and loaded.pipeline is None:
+        loaded.unread_head = min(report["unexpected_keys"], default=None)
+    loaded.model.config.use_cache = False
+    if "decoder." in unread:
+        loaded.model = loaded.model.get_encoder()
+    return loaded
+
+
+def load_tokenizer(repository: Repository) -> Any:
+    """As `transformers` sets it up, which may differ from the repository's tokenizer.json, or stand in for one."""
+    folder = repository.path(transformer_of(repository).path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        folder, **transformer_config(repository).for_tokenizer | _LOCAL
+    )
+    require_vocabulary(tokenizer)
+    return tokenizer
+
+
+def require_vocabulary(tokenizer: Any) -> None:
+    """Given no vocabulary file, transformers makes up a tokenizer that has only special tokens."""
+    if len(tokenizer.get_vocab()) <= len(tokenizer.get_added_vocab()) + 1:
+        raise Error(f"it lacks the vocabulary of its {type(tokenizer).__name__}")
+
+
+def _load_plain(repository: Repository, job: Job, options: dict[str, Any]) -> Loaded:
+    folder = repository.path(transformer_of(repository).path)
+    config = transformers.AutoConfig.from_pretrained(folder, **transformer_config(repository).for_config | _LOCAL)
+    config.use_cache = False
+    loader = getattr(transformers, f"AutoModelFor{job.head}" if job.head else "AutoModel")
+    if not job.head and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
+        loader = transformers.AutoModelForTextEncoding  # it has no decoder, which such a checkpoint may lack
+    model = loader.from_pretrained(folder, config=config, **options, **_LOCAL)
+    tokenizer = None
+    with contextlib.suppress(Exception):  # the model is of use without one. `record_text` reports the cause.
+        tokenizer = load_tokenizer(repository) if job.has_tokenizer else None
+    return Loaded(model, _OUTPUTS.get(job.head, ("logits",)), tokenizer)
+
+
+def _load_pipeline_if_it_takes_text(repository: Repository, job: Job, options: dict[str, Any]) -> Loaded:
+    """sentence-transformers hides why a tokenizer does not load. A plain classifier is of use without one."""
+    try:
+        return _load_pipeline(repository, job, options)
+    except Error:
+        raise
+    except Exception as failure:
+        try:
+            load_tokenizer(repository)
+        except Exception as error:
+            if repository.has("modules.json"):
+                raise Error(f"its tokenizer does not load: {one_line(error, 200)}") from None
+            return _load_plain(repository, msgspec.structs.replace(job, head=head_of(repository)), options)
+        raise failure
+
+
+def _load_pipeline(repository: Repository, job: Job, options: dict[str, Any]) -> Loaded:
+    import sentence_transformers
+    from sentence_transformers.base.modules import Router, Transformer
+
+    pipeline = getattr(sentence_transformers, str(job.loader))(
+        str(repository.folder), device="cpu", model_kwargs=options | {"device_map": None}, **_LOCAL
+    ).eval()
+    modules: list[Any] = []
+    transformer, route = transformer_of(repository), None
+    for module in pipeline:
+        if not isinstance(module, Router):
+            modules.append(module)
+            continue
+        try:
+            taken = str(module._resolve_route(task=job.route, modality="text"))
+        except ValueError:
+            routes = ", ".join(module.sub_modules)
+            fault = f"no route {job.route!r}" if job.route else "no default route"
+            raise Error(f"its Router has {fault}; give --route with one of {routes}") from None
+        route = job.route or taken
+        if not modules:
+            transformer = routes_of(repository)[taken][0]
+        modules += module.sub_modules[taken].children()
+    first = modules[0]
+    if not isinstance(first, Transformer):
+        raise Error(f"its texts go to a {type(first).__name__} module, and trtfuse optimizes a Transformer")
+    call = first.modality_config.get("message") or first.modality_config.get("text") or {}
+    output = _FIELDS.get(first.module_output_name)
+    if call.get("method") != "forward" or call.get("method_output_name") not in (output, [output], (output,)):
+        raise Error(f"its {first.module_output_name} come from {call}, which trtfuse does not export")
+    assert output is not None
+    return Loaded(first.model, (output,), first.tokenizer, None, pipeline, modules, transformer, route, job.route)
+
+
+@contextlib.contextmanager
+def _loading_reports() -> Iterator[dict[int, dict[str, Any]]]:
+    """The missing and unexpected weights of each model that is loaded, by its `id`.
+
+    sentence-transformers has no way to ask for them, so `from_pretrained` is wrapped.
+    """
+    reports: dict[int, dict[str, Any]] = {}
+    original = vars(transformers.PreTrainedModel)["from_pretrained"]
+
+    def from_pretrained(cls: type, *arguments: Any, **options: Any) -> Any:
+        model, reports[id(model)] = original.__func__(cls, *arguments, **options | {"output_loading_info": True})
+        return model
+
+    setattr(transformers.PreTrainedModel, "from_pretrained", classmethod(from_pretrained))  # noqa: B010
+    try:
+        yield reports
+    finally:
+        setattr(transformers.PreTrainedModel, "from_pretrained", original)  # noqa: B010

@@ -1,0 +1,135 @@
+"""Do one job: `python -m trtfuse.checkpoints.child.process CHECKPOINT OUTPUT JOB`. It reports in JSON Lines on stdout.
+
+It runs only the classes of `transformers` and of sentence-transformers, on local files.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import torch
+
+from ...errors import Error, one_line
+from ...onnx_model.light_model import LightModel
+from ...onnx_model.read import read_model
+from ..configs import transformer_of
+from ..job import FINDINGS, MODULES, Findings, Job
+from ..layout import weight_files
+from ..repository import Repository
+from ..shipped import other_weights, safetensors_in
+from .loading import Loaded, load
+from .onnx_export import Positional, difference, to_onnx
+from .recording import record_text, save_modules
+
+Step = Callable[[str], None]
+
+
+def do_job(repository: Repository, output: Path, job: Job, step: Step) -> None:
+    findings = Findings()
+    shipped = _shipped_with_same_weights(repository, job, findings, step)
+    loaded = _load_and_export(repository, output, job, shipped, findings, step) if job.loader else None
+    if loaded:
+        findings.route, findings.unread_head = loaded.route, loaded.unread_head
+        if loaded.pipeline is not None:
+            save_modules(loaded, output / MODULES)
+    if job.has_tokenizer:
+        step("Recording the checkpoint's own answers")
+        record_text(repository, loaded, findings)
+    (output / FINDINGS).write_bytes(msgspec.json.encode(findings))
+
+
+def _shipped_with_same_weights(repository: Repository, job: Job, findings: Findings, step: Step) -> LightModel | None:
+    if job.shipped is None:
+        return None
+    graph = read_model(repository.path(job.shipped))
+    if not job.has_weights:
+        return graph
+    step(f"Comparing {job.shipped} with the weights")
+    if (differing := other_weights(graph, _stored_weights(repository))) is None:
+        return graph
+    cause = f"{job.shipped} has other weights than the checkpoint, as in {differing}"
+    if job.loader is None:
+        raise Error(f"{cause}, and only its own code could export it; to take that file as it is, give its path")
+    findings.notes.append(f"the weights were exported anew, since {cause}")
+    return None
+
+
+def _stored_weights(repository: Repository) -> Iterator[tuple[str, np.ndarray]]:
+    for name in weight_files(repository, transformer_of(repository)):
+        if name.endswith(".safetensors"):
+            yield from safetensors_in(repository.path(name))
+            continue
+        for key, tensor in torch.load(repository.path(name), "cpu", weights_only=True).items():
+            if tensor.is_floating_point():
+                yield key, tensor.detach().float().numpy()
+
+
+def _load_and_export(
+    repository: Repository, output: Path, job: Job, shipped: LightModel | None, findings: Findings, step: Step
+) -> Loaded | None:
+    """Write the export, unless the `shipped` file is the same model. None if only that file can be had."""
+    failure = None
+    for attention in ("sdpa", "eager"):  # named, since a config may ask for a kernel from the hub
+        step("Loading the checkpoint")
+        try:
+            loaded = load(repository, job, attention)
+            module = Positional(loaded)
+            if shipped and (cause := _why_another_model(module, shipped, loaded)):
+                findings.notes.append(f"the weights were exported anew, since {job.shipped} {cause}")
+                shipped = None
+            if shipped:
+                return loaded
+            step("Exporting to ONNX")
+            graph = to_onnx(module)
+        except Exception as error:  # not every model has SDPA, or exports with it
+            failure = error
+            if isinstance(error, Error):
+                break
+            continue
+        step("Comparing the export with PyTorch")
+        if cause := difference(module, graph):
+            raise Error(f"the export {cause}")
+        graph.save(output / "model.onnx")
+        findings.is_exported = True
+        return loaded
+    assert failure is not None
+    if shipped is None:
+        raise Error(_in_words(failure))
+    findings.notes.append(f"{job.shipped} has the checkpoint's weights, but PyTorch did not run: {_in_words(failure)}")
+    return None
+
+
+def _why_another_model(module: Positional, shipped: LightModel, loaded: Loaded) -> str | None:
+    """A file with other inputs or outputs cannot be compared. It stays, unless it is to give a library's answers."""
+    if module.fits(shipped):
+        return difference(module, shipped)
+    return None if loaded.pipeline is None else f"does not give {module.outputs[0]} from {', '.join(module.inputs)}"
+
+
+def _in_words(error: BaseException) -> str:
+    if "weights_only" in str(error):  # PyTorch's own message advises turning that off
+        return "its .bin file holds more than tensors, and trtfuse unpickles nothing else; save it as safetensors"
+    return one_line(error if isinstance(error, Error) else error.__cause__ or error, 400)
+
+
+def main() -> None:
+    reports = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever the libraries print goes to the log
+
+    def report(**message: str) -> None:
+        print(json.dumps(message), file=reports, flush=True)
+
+    checkpoint, output, job = sys.argv[1:]
+    try:
+        do_job(Repository(Path(checkpoint)), Path(output), msgspec.json.decode(job, type=Job), lambda s: report(step=s))
+    except Exception as error:
+        report(error=_in_words(error))
+        raise
+
+
+if __name__ == "__main__":
+    main()

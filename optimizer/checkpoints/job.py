@@ -1,0 +1,32 @@
+"""What the export's child process is asked to do, and what it reports."""
+
+from typing import Literal
+
+import msgspec
+
+from ..text.answers import Answers
+from ..text.spec import TextSpec
+
+FINDINGS = "findings.json"
+MODULES = "modules"  # a folder, in sentence-transformers' layout, of the modules that the library runs
+
+
+class Job(msgspec.Struct, frozen=True, kw_only=True):
+    # What loads the model: one of the two classes of sentence-transformers, or `transformers`. With None, only the
+    # tokenizer is loaded.
+    loader: Literal["SentenceTransformer", "CrossEncoder", "transformers"] | None
+    head: str = ""  # for `transformers`, what follows "AutoModelFor"
+    route: str | None = None
+    has_weights: bool = True
+    has_tokenizer: bool = True
+    shipped: str | None = None  # an ONNX file of the checkpoint, which is taken if it is the same model
+
+
+class Findings(msgspec.Struct, kw_only=True):
+    is_exported: bool = False  # whether model.onnx was written. If not, the shipped file is the model.
+    text: TextSpec | None = None
+    text_fault: str | None = None  # why there is no text, although there is a tokenizer
+    answers: Answers | None = None
+    route: str | None = None  # the one that a Router took
+    unread_head: str | None = None  # a weight that no class of `transformers` reads, in an architecture that it lacks
+    notes: list[str] = []

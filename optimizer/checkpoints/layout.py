@@ -1,0 +1,97 @@
+"""What a checkpoint was published to do, and which of its files that takes."""
+
+import re
+from typing import Any, Literal
+
+import msgspec
+
+from ..errors import Unsupported
+from ..text_files import read_text
+from .configs import Module, all_modules, model_config, pipeline_config, transformer_of, transformers_of
+from .repository import Repository
+
+# An embedder is a `SentenceTransformer`, and a reranker a `CrossEncoder`, as any sequence classifier can be.
+# "by token" has modules that give no single vector, as ColBERT and SPLADE do.
+Purpose = Literal["embedder", "reranker", "by token", "plain"]
+
+_HEADS = ("SequenceClassification", "TokenClassification", "QuestionAnswering", "MaskedLM")
+_TOKENIZERS = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
+_SETTINGS = (".json", ".txt", ".model", ".codes", ".jinja")
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in the order in which the libraries look for them
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def purpose_of(repository: Repository) -> Purpose:
+    kinds = [module.kind for module in all_modules(repository)]
+    library_class = pipeline_config(repository).model_type if kinds else None
+    architecture = model_config(repository).architecture
+    if library_class == "CrossEncoder":
+        return "reranker"
+    if "Pooling" in kinds and library_class == "SentenceTransformer":
+        return "embedder"
+    if architecture.endswith("ForSequenceClassification"):
+        return "reranker"
+    if len(kinds) > 1 or "colbert" in architecture.lower():
+        return "by token"
+    return "reranker" if architecture.endswith("ForCausalLM") and _frames_pairs(repository) else "plain"
+
+
+def head_of(repository: Repository) -> str:
+    """What follows "AutoModelFor" in the class that loads it. A language model has none here."""
+    return next((head for head in _HEADS if model_config(repository).architecture.endswith(f"For{head}")), "")
+
+
+def has_tokenizer(repository: Repository) -> bool:
+    """Whether it has one in any form, even one that trtfuse cannot read. SentencePiece's ends in .model."""
+    names = [name.rpartition("/")[2] for name in repository.names_in(transformer_of(repository).path)]
+    return any(name in _TOKENIZERS or name.endswith(".model") for name in names)
+
+
+def chat_template_of(repository: Repository) -> str:
+    file = transformer_of(repository).file
+    if repository.has(file("chat_template.jinja")):
+        return read_text(repository.path(file("chat_template.jinja")))
+    return str(repository.read(file("tokenizer_config.json"), dict[str, Any]).get("chat_template") or "")
+
+
+def _frames_pairs(repository: Repository) -> bool:
+    """Whether a language model's chat template names the two roles of a pair, which only a reranker's does."""
+    template = chat_template_of(repository)
+    return all(re.search(f"""(["']){role}\\1""", template) for role in ("query", "document"))
+
+
+def own_code(repository: Repository, config: str) -> str | None:
+    """A class of the repository's own that replaces one of `transformers`, as `config` names it in its auto_map."""
+    for transformer in transformers_of(repository):
+        if classes := repository.read(transformer.file(config), dict[str, Any]).get("auto_map"):
+            named = list(classes.values())[-1] if isinstance(classes, dict) else classes
+            return str(next(filter(None, named), named) if isinstance(named, list) else named)
+    return None
+
+
+def weight_files(repository: Repository, module: Module) -> list[str]:
+    """Those that the libraries would load. There are none if it ships only ONNX."""
+    named = model_config(repository, module).transformers_weights
+    for name in [named.removesuffix(".index.json")] if named else _WEIGHTS:
+        if repository.has(module.file(name)):
+            return [module.file(name)]
+        if repository.has(index := module.file(f"{name}.index.json")):
+            shards = sorted({module.file(shard) for shard in repository.read(index, _Index).weight_map.values()})
+            if lacking := [shard for shard in shards if not repository.has(shard)]:
+                raise Unsupported(f"{repository} lacks {lacking[0]}, which {index} lists")
+            return shards
+    return []
+
+
+def files_to_load(repository: Repository, with_weights: bool) -> list[str]:
+    """All that the libraries read. Without `with_weights`, those of the modules after the encoder are still there."""
+    encoders, names = transformers_of(repository), []
+    for module in (Module(""), *all_modules(repository)):
+        names += [name for name in repository.names_in(module.path) if name.endswith(_SETTINGS)]
+    for module in [*encoders, *all_modules(repository)]:
+        if with_weights or module.file("") not in [encoder.file("") for encoder in encoders]:
+            names += weight_files(repository, module)
+    return sorted(name for name in set(names) if repository.has(name))

@@ -1,0 +1,36 @@
+"""What a checkpoint's own library makes of some texts. The export records it, and verification compares with it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from .tokenizing import Text, Tokenizer
+
+
+@dataclass(frozen=True)
+class Example:
+    texts: list[str]  # one, or a pair
+    prompt: str
+    ids: list[int]
+    type_ids: list[int]  # as the model gets them
+    answer: list[float] | None  # its vector or its logits. None where only tokens are compared.
+
+    @property
+    def text(self) -> Text:
+        return self.texts[0] if len(self.texts) == 1 else (self.texts[0], self.texts[1])
+
+
+@dataclass(frozen=True)
+class Answers:
+    library: str  # with its version
+    max_length: int | None  # where it truncates
+    output: str | None  # the output that holds the answers, if the graph gives them
+    examples: list[Example]
+
+
+def other_tokens(tokenizer: Tokenizer, examples: Iterable[Example]) -> Example | None:
+    """The first example that the tokenizer turns into other tokens than the library did."""
+    for example in examples:
+        (tokens,) = tokenizer.encode([example.text], example.prompt)
+        if (tokens.ids, tokens.type_ids) != (example.ids, example.type_ids):
+            return example
+    return None

@@ -1,0 +1,137 @@
+"""Hugging Face's own client, against a small hub on loopback."""
+
+import hashlib
+import http.server
+import json
+import shutil
+import threading
+from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+import onnx
+import pytest
+from huggingface_hub import constants, hf_api
+
+import trtfuse
+from tests.support.compare import assert_close
+from tests.support.repositories import TEXTS, add_modules, mean_embeddings, repository, write_json
+from trtfuse.checkpoints import exports
+from trtfuse.checkpoints.hub import open_on_hub
+from trtfuse.checkpoints.job import Job
+
+ID, OLD, NEW = "someone/model", "a" * 40, "b" * 40
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    """`server.commits` has a folder for each commit, and `server.failure` is a status and a code, or "silent"."""
+
+    def do_GET(self):
+        path, failure = unquote(urlsplit(self.path).path), self.server.failure
+        if failure == "silent":
+            return self.server.done.wait()
+        if failure:
+            return self.reply(failure[0], b"{}", {"X-Error-Code": failure[1]})
+        is_listing = path.startswith("/api/")
+        revision, _, name = path.partition("/revision/" if is_listing else "/resolve/")[2].partition("/")
+        commit = {"": NEW, "main": NEW, "v1": OLD}.get(revision, revision)
+        if (folder := self.server.commits.get(commit)) is None:
+            return self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+        if is_listing:
+            files = [{"rfilename": str(file.relative_to(folder))} for file in folder.rglob("*") if file.is_file()]
+            return self.reply(200, json.dumps({"id": ID, "sha": commit, "siblings": files}).encode(), {})
+        data = (folder / name).read_bytes()
+        return self.reply(200, data, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.failure, server.done = None, threading.Event()
+    server.commits = {commit: repository(tmp_path / "hub" / commit) for commit in (OLD, NEW)}
+    for folder in server.commits.values():
+        add_modules(folder, ("Pooling", {"pooling_mode": "mean"}))
+    write_json(server.commits[NEW] / "sentence_bert_config.json", {"max_seq_length": 6})
+    address = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setattr(hf_api.api, "endpoint", address)
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "downloads"))
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(exports, "_EXTRA", {"absent-package": (1, 0)})
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.done.set()
+    server.shutdown()
+    server.server_close()
+
+
+def test_a_revision_is_pinned_recorded_and_verified_against(hub, cli, tmp_path):
+    assert f"{ID} at commit {OLD}" in cli("optimize", ID, "-o", "old.onnx", "--revision", "v1").out
+    assert_close(trtfuse.load(tmp_path / "old.onnx").embed(TEXTS), mean_embeddings(TEXTS))
+    latest = trtfuse.optimize(ID, verify=False)
+    assert (latest.report.origin.commit, latest.report.text.truncates_at) == (NEW, 6)
+    assert trtfuse.optimize(latest, verify=False).report.origin.commit == NEW
+    (hub.commits[NEW] / "model.onnx").write_bytes(b"broken")
+    shutil.rmtree(tmp_path / "downloads")
+    assert cli("verify", ID, "old.onnx").status == 0
+    assert cli("optimize", ID, "-o", "out", "--revision", "v2").is_refusal("no branch, tag or commit 'v2'")
+    assert cli("optimize", "old.onnx", "-o", "out", "--revision", "v1").is_refusal("is on this machine")
+
+
+def test_exports_of_two_revisions_do_not_replace_each_other(hub):
+    old, new = (exports._cache_entry(open_on_hub(ID, revision), Job(loader=None)) for revision in ("v1", None))
+    assert old.parent != new.parent
+
+
+def test_external_data_is_fetched_by_the_names_in_the_graph(hub):
+    folder = hub.commits[NEW]
+    model = onnx.load(folder / "model.onnx")
+    (folder / "model.onnx").unlink()
+    (folder / "onnx").mkdir()
+    onnx.save(model, folder / "onnx/model.onnx", save_as_external_data=True, all_tensors_to_one_file=False)
+    assert len(list((folder / "onnx").iterdir())) > 2
+    assert_close(trtfuse.load(trtfuse.optimize(ID, verify=False)).embed(TEXTS), mean_embeddings(TEXTS, 6))
+
+
+def test_a_silent_hub_gives_way_to_the_stored_list(hub):
+    trtfuse.optimize(ID, verify=False)
+    hub.failure = "silent"
+    assert trtfuse.optimize(ID, verify=False).report.text.truncates_at == 6
+
+
+def test_a_cache_that_another_program_filled_in_part_is_not_taken_for_whole(hub, cli):
+    write_json(hub.commits[NEW] / "config.json", {})
+    for name in ("config.json", "model.onnx", "tokenizer.json", "tokenizer_config.json"):
+        huggingface_hub.hf_hub_download(ID, name)
+    hub.failure = 400, ""
+    assert cli("optimize", ID, "-o", "out").is_refusal("may hold only a part", "give the folder")
+
+
+def test_each_failure_names_its_cause(hub, cli, monkeypatch):
+    write_json(hub.commits[NEW] / "config.json", {})
+    (hub.commits[NEW] / "model.onnx").rename(hub.commits[NEW] / "model.safetensors")
+    assert cli("optimize", ID, "-o", "out").is_refusal(f"{ID} has no ONNX file", "absent-package", "pip install")
+    assert cli("optimize", "gpt2", "-o", "out").is_refusal("OWNER/NAME")
+    hub.failure = 401, "RepoNotFound"
+    assert cli("optimize", "someone/else", "-o", "out").is_refusal("no such model", "spelling", "hf auth login")
+    hub.failure = 403, "GatedRepo"
+    assert cli("optimize", "someone/else", "-o", "out").is_refusal("gated", "hf auth login")
+    hub.failure = "silent"
+    assert cli("optimize", "someone/else", "-o", "out").is_refusal("cannot be reached")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert cli("optimize", "someone/else", "-o", "out").is_refusal("HF_HUB_OFFLINE")
