@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 import onnx
@@ -35,7 +36,7 @@ def export(graph: Graph, source: LightModel, token_outputs: dict[str, Tokens]) -
             info = _info(info.name, tokens.dtype, ["tokens", *tokens.rest])
         elif graph.probes and (is_packed_now or _is_misdeclared(graph, tensor, info, ambiguous)):
             with contextlib.suppress(Declined):
-                shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*graph.shapes(tensor))]
+                shape = [size if isinstance(size, int) else None for size in graph.shape(tensor)]
                 info = _info(info.name, graph.dtype(tensor), shape)
         model.proto.graph.output.append(info)
     return model
@@ -95,10 +96,10 @@ def _is_misdeclared(graph: Graph, tensor: gs.Tensor, info: onnx.ValueInfoProto, 
     if not declared.HasField("shape") or any(dim.dim_param in ambiguous for dim in declared.shape.dim):
         return True
     with contextlib.suppress(Declined):
-        sizes = zip(declared.shape.dim, zip(*graph.shapes(tensor)))
-        return any(dim.dim_value > 0 and set(probed) != {dim.dim_value} for dim, probed in sizes)
+        sizes = zip(declared.shape.dim, graph.shape(tensor))
+        return any(dim.dim_value > 0 and size != dim.dim_value for dim, size in sizes)
     return False
 
 
-def _info(name: str, dtype: np.dtype, shape: list[int | str | None]) -> onnx.ValueInfoProto:
+def _info(name: str, dtype: np.dtype, shape: Sequence[int | str | None]) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)

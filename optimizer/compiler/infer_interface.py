@@ -44,6 +44,7 @@ def input_tensors(signature: Signature) -> list[TensorSpec]:
             [axis_name(d) if isinstance(d, Axis) else d for d in spec.dims],
             spec.limit or None,
             list(spec.marks) if spec.role == "ids" else [],
+            spec.takes_any_id,
         )
         for spec in signature.inputs
     ]
@@ -59,7 +60,9 @@ def padded_signature(interface: Interface) -> Signature:
         if tensor.limit or padding:
             role = "ids" if tensor.limit else "mask"
         marks = tuple(dict.fromkeys([padding.value, *tensor.marks] if padding and tensor.limit else tensor.marks))
-        inputs.append(Input(tensor.name, np.dtype(tensor.dtype), shape, role, tensor.limit or 0, marks))
+        inputs.append(
+            Input(tensor.name, np.dtype(tensor.dtype), shape, role, tensor.limit or 0, marks, tensor.takes_any_id)
+        )
     assumes, paddings = interface.assumes, list(interface.paddings)
     return Signature(inputs, interface.longest, paddings, assumes=assumes, pads_on_left=-1 in assumes.real_columns)
 

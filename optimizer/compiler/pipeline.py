@@ -12,11 +12,10 @@ from trtfuse.passes.canonicalize.heads import rotary_limit
 from trtfuse.passes.canonicalize.simplify import simplify
 from trtfuse.passes.canonicalize.widen import coarsest_step, precision_of, widen
 from trtfuse.passes.ir.assumptions import Assumptions
-from trtfuse.passes.ir.dims import axis_sizes
 from trtfuse.passes.ir.graph import Graph
 from trtfuse.passes.ir.signature import SEQ, Padding
 from trtfuse.passes.lower.bytes import has_bytes, widen_bytes
-from trtfuse.passes.lower.length_guard import guard_lengths
+from trtfuse.passes.lower.length_guard import guard_lengths, is_guarded
 from trtfuse.passes.lower.nan_guards import delay_nan_guards
 from trtfuse.passes.lower.native import lower
 from trtfuse.passes.lower.native_packed_attention import suits_packed_attention
@@ -90,9 +89,10 @@ def fuse(model: LightModel, settings: Settings, *, paddings: Sequence[Padding] =
         set_up_probes(graph, min(longest, most_positions or longest), axis_limits(known) if known else None)
         if model.empty_caches and _predicts_tokens(graph):
             raise cache_refusal(model.empty_caches[0])
+        graph.signature.needs_limit = is_guarded(graph)  # a pass may take the guard for the identity
         graph.signature.paddings += known.paddings if known else paddings
         graph.signature.assumes = known.assumes if known else Assumptions()
-        shortest = axis_sizes(graph, SEQ)[0] if SEQ in graph.signature.axes else 1
+        shortest = _shortest_probe(graph)
         for step in FUSION:
             if step.name not in settings.skip:
                 passes.run(graph, step.name, step.run)
@@ -242,6 +242,13 @@ def finish(narrowed: Narrowed, settings: Settings, *, packed_attention: bool = F
     return Compiled(source, graph, model, metadata, report, narrowed.peaks, could_pack_attention)
 
 
+def _shortest_probe(graph: Graph) -> int:
+    for tensor, spec in zip(graph.inputs, graph.signature.inputs):
+        if SEQ in spec.dims:
+            return graph.probes[0].shape(tensor)[spec.dims.index(SEQ)]
+    return 1
+
+
 def _token_outputs(graph: Graph, model: LightModel) -> dict[str, Tokens]:
     layouts = {info.name: tokens_of(graph, tensor) for info, tensor in zip(model.proto.graph.output, graph.outputs)}
     return {name: tokens for name, tokens in layouts.items() if tokens}
@@ -250,4 +257,4 @@ def _token_outputs(graph: Graph, model: LightModel) -> dict[str, Tokens]:
 def _predicts_tokens(graph: Graph) -> bool:
     """Whether an output has a logit for each id. A cache is then there for decoding, and would not stay empty."""
     vocabulary = max(spec.limit for spec in graph.signature.inputs)
-    return not vocabulary or any(graph.shapes(output)[0][-1:] == (vocabulary,) for output in graph.outputs)
+    return not vocabulary or any(graph.probes[0].shape(output)[-1:] == (vocabulary,) for output in graph.outputs)

@@ -19,9 +19,10 @@ def as_input(spec: TensorSpec, given: Any) -> np.ndarray:
         is_float = array.dtype.kind == "f" or array.dtype.name == "bfloat16"
         if not is_float or wanted.kind in "iub":
             raise Error(f"input {spec.name!r} holds {array.dtype.name}, and the model takes {wanted.name}")
-    if array.size and (spec.limit or (wanted.kind in "iub" and array.dtype != wanted)):
-        least, most = (0, 1) if wanted.kind == "b" or spec.limit else (np.iinfo(wanted).min, np.iinfo(wanted).max)
-        most = spec.limit - 1 if spec.limit else most
+    limit = None if spec.takes_any_id else spec.limit
+    if array.size and (limit or (wanted.kind in "iub" and array.dtype != wanted)):
+        least, most = (0, 1) if wanted.kind == "b" or limit else (np.iinfo(wanted).min, np.iinfo(wanted).max)
+        most = limit - 1 if limit else most
         for value in (array.item(array.argmin()), array.item(array.argmax())):  # min and max cost 4x on a short input
             if not least <= value <= most:
                 raise Error(f"input {spec.name!r} holds {value}, and the allowed range is {least} to {most}")

@@ -28,6 +28,7 @@ class TensorSpec:
     shape: list[DimExpr] | None
     limit: Positive | None = None  # for ids: the number of rows in their table
     marks: list[int] = field(default_factory=list)  # for ids: those that the model compares them with
+    takes_any_id: bool = False  # for ids: the model deals with those outside the table itself
 
     def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...] | None:
         if self.shape is None or None in self.shape:

@@ -29,7 +29,7 @@ def read_interface(stored: Mapping[str, Any]) -> Interface:
     source_inputs = {tensor.name for tensor in interface.padded_inputs or interface.inputs}
     _require(all(padding.input in source_inputs for padding in interface.paddings), "`paddings` names no input")
     _require(set(interface.free_axes) <= {"batch", "seq"}, "`free_axes` may only hold batch and seq")
-    assumed = {*interface.assumes.binary_masks, *interface.assumes.pad_ids}
+    assumed = {*interface.assumes.binary_masks, *interface.assumes.pad_ids, *interface.assumes.hidden_ids}
     _require(assumed <= source_inputs, "`assumes` names no input")
     _require(bool(interface.paddings) or interface.assumes == Assumptions(), "`assumes` needs `paddings`")
     _check_fills(interface)

@@ -25,12 +25,14 @@ def enforce_on_padded(interface: Interface, feed: Mapping[str, np.ndarray]) -> N
     assumes = interface.assumes
     for name in assumes.binary_masks:
         require_binary(name, feed[name], "the optimized model")
-    if assumes.pad_ids or assumes.real_columns or assumes.nonempty:
+    if assumes.pad_ids or assumes.real_columns or assumes.nonempty or assumes.hidden_ids:
         padding = interface.paddings[0]
         real = padding.real(feed[padding.input])
         enforce_pad_ids(interface, feed, real)
         _require_tokens(interface, real.sum(1).tolist())
         enforce_real_columns(interface, real, assumes.real_columns)
+        for name, hidden_id in assumes.hidden_ids.items():
+            _require_another_id(name, hidden_id, feed[name][real], real.sum(1).tolist())
 
 
 def require_binary(name: str, mask: np.ndarray, model: str) -> None:
@@ -77,6 +79,8 @@ def enforce_on_packed(interface: Interface, feed: Mapping[str, np.ndarray], leng
                 f"a sequence of input {name!r} starts with the pad id {pad_id}, so the model would pool padding"
             )
     _require_tokens(interface, lengths)
+    for name, hidden_id in interface.assumes.hidden_ids.items():
+        _require_another_id(name, hidden_id, feed[name], lengths)
     for column in interface.assumes.real_columns:
         if rows := [row for row, length in enumerate(lengths) if 0 < length <= column]:
             raise Error(f"sequence {rows[0]} has {lengths[rows[0]]} tokens, and the model pools at column {column}")
@@ -85,6 +89,16 @@ def enforce_on_packed(interface: Interface, feed: Mapping[str, np.ndarray], leng
 def _require_tokens(interface: Interface, lengths: Sequence[int]) -> None:
     if interface.assumes.nonempty and 0 in lengths:
         raise Error(f"sequence {list(lengths).index(0)} has no token, and the model would pool another one's")
+
+
+def _require_another_id(name: str, hidden_id: int, ids: np.ndarray, lengths: Sequence[int]) -> None:
+    """`ids` holds the sequences end to end."""
+    for row, (start, stop) in enumerate(itertools.pairwise([0, *itertools.accumulate(lengths)])):
+        if start < stop and (ids[start:stop] == hidden_id).all():
+            raise Error(
+                f"sequence {row} of input {name!r} holds only the id {hidden_id}, which attention hides, so the "
+                "source would read its padding; use varlen off"
+            )
 
 
 def require_no_pads(interface: Interface, inputs: Mapping[str, Any]) -> None:

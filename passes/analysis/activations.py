@@ -69,7 +69,7 @@ def activation_after(graph: Graph, z: gs.Tensor) -> tuple[str, gs.Tensor] | None
         is_curved = is_curved or node.op in _CURVED
         if is_curved and any(output is end for end in ends):
             is_same = np.all(abs(result.ravel() - curves) <= _TOLERANCE + 1e-6 * abs(curves), axis=1)
-            if is_same.any() and graph.shapes(output) == graph.shapes(z) and result.dtype == _GRID.dtype:
+            if is_same.any() and graph.shape(output) == graph.shape(z) and result.dtype == _GRID.dtype:
                 found = names[is_same.argmax()], output
     return found
 

@@ -14,14 +14,15 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from ..dependence.by_distance import Grid, distances_to_tabulate
+from ..dependence.by_distance import Grid, distances_to_tabulate, reach_to_tabulate
 from ..dependence.context import Premises, broadcast
 from ..dependence.element import HIDDEN, Element, Source, Token, Value, cases, combine, given, number
 from ..dependence.tracer import Tracer
 from ..ir.declined import Declined
-from ..ir.graph import Graph, ProbedShapes
+from ..ir.graph import Graph
 from ..ir.identity import IdentitySet
 from ..ir.signature import Padding
+from ..ir.symbolic.sizes import Size, Sizes
 from ..ir.traversal import REDUCTIONS, Level, ancestors, is_op
 
 _ZERO = 1e-6
@@ -38,6 +39,24 @@ class Mask:
     is_exact: bool = True  # it equals the bias for padded queries too
 
 
+class Scores(NamedTuple):
+    """The sizes of attention's scores."""
+
+    batch: Size
+    heads: int
+    queries: Size
+    keys: Size
+    longest: tuple[int, int]  # the queries and the keys at the longest length
+
+    @property
+    def shape(self) -> Sizes:
+        return self.batch, self.heads, self.queries, self.keys
+
+    @property
+    def is_static(self) -> bool:
+        return isinstance(self.queries, int) and isinstance(self.keys, int)
+
+
 class _Cases(NamedTuple):
     """The bias for each kind of query and key."""
 
@@ -47,15 +66,17 @@ class _Cases(NamedTuple):
     both_padded: Value
 
 
-class _Scores:
+class _Traced:
     """Traces tensors that broadcast to [batch, heads, queries, keys], under one guess of how padding is marked."""
 
-    def __init__(self, graph: Graph, shapes: ProbedShapes, premises: Premises, distances: np.ndarray) -> None:
+    def __init__(
+        self, graph: Graph, scores: Scores, premises: Premises, distances: np.ndarray, beyond: int = 0
+    ) -> None:
         self.tracer = tracer = Tracer(graph, premises)
-        batch, *sizes = (tracer.size(probed) for probed in zip(*shapes))
+        batch, *sizes = map(tracer.size, scores.shape)
         row = tracer.row if batch == tracer.batch else tracer.variable(batch)
         head, query, key = tracer.variables(tuple(sizes), row)
-        self.grid = tracer.grid = Grid(head, query, key, shapes[0][1], distances)
+        self.grid = tracer.grid = Grid(head, query, key, scores.heads, distances, beyond)
         self._index = row, head, query, key
 
     def element(self, tensor: gs.Tensor) -> Element:
@@ -71,16 +92,17 @@ class _Scores:
         return _Cases(case(True, True), case(True, False), case(False, True), case(False, False))
 
 
-def name_mask(graph: Graph, bias: gs.Tensor, scores: ProbedShapes) -> Mask:
+def name_mask(graph: Graph, bias: gs.Tensor, scores: Scores) -> Mask:
     """The `Mask` that equals the 4-D `bias` for every input. Raises `Declined`, with the cause, if there is none."""
     if graph.is_activation(bias):
         raise Declined("it is computed from activations")
-    names, distances = [tensor.name for tensor in _inputs_read(graph, bias)], _distances(graph, bias, scores)
+    names, reach = [tensor.name for tensor in _inputs_read(graph, bias)], _reach(graph, bias, scores)
+    distances = np.arange(-reach, reach + 1)
     if len(names) > 1:
         raise Declined(f"it reads the inputs {', '.join(names[:-1])} and {names[-1]}")
     refusal = Declined(f"it reads {''.join(names)}, and not only to hide padded keys")
     for premises in _guesses(graph, bias, scores) if names else [Premises()]:
-        traced = _Scores(graph, scores, premises, distances)
+        traced = _Traced(graph, scores, premises, distances)
         found = traced.cases(bias)
         if premises.padding and not _hides_padding(graph, bias, found):
             continue
@@ -90,7 +112,10 @@ def name_mask(graph: Graph, bias: gs.Tensor, scores: ProbedShapes) -> Mask:
             elif not found.real.sources.intersection(names):
                 refusal = Declined("it depends on positions, and not only on how far apart they are")
             continue
-        mask = _from_table(table, distances, scores)
+        table = np.broadcast_to(table.astype(np.float32), (scores.heads, len(distances)))
+        mask = _fit(table, distances)
+        if mask is None or not (scores.is_static or _holds_at_any_distance(graph, bias, scores, premises, table)):
+            mask = _up_to_the_longest(table, distances, scores)
         is_same = found.padded_query.equals(found.real) and found.both_padded.is_hidden
         # Exporters differ on a padded query that sees no key, which takes a band.
         is_exact = premises.padding is None or (is_same and mask.before < 0 and mask.after < 0)
@@ -98,7 +123,7 @@ def name_mask(graph: Graph, bias: gs.Tensor, scores: ProbedShapes) -> Mask:
     raise refusal
 
 
-def hidden_padding(graph: Graph, bias: gs.Tensor, scores: ProbedShapes) -> Padding | None:
+def hidden_padding(graph: Graph, bias: gs.Tensor, scores: Scores) -> Padding | None:
     """For a bias that has no name: the padding that it hides. None if it hides nothing, or two things alike."""
     found: dict[tuple[str, int], Padding] = {}
     distances = _distances(graph, bias, scores)
@@ -106,7 +131,7 @@ def hidden_padding(graph: Graph, bias: gs.Tensor, scores: ProbedShapes) -> Paddi
         padding = premises.padding
         assert padding is not None
         key = padding.input, padding.value
-        if key not in found and _hides_padding(graph, bias, _Scores(graph, scores, premises, distances).cases(bias)):
+        if key not in found and _hides_padding(graph, bias, _Traced(graph, scores, premises, distances).cases(bias)):
             found[key] = padding
     # An id may be hidden and still be a token, so a mask input outranks it.
     by_mask = [padding for padding in found.values() if graph.signature.input(padding.input).role != "ids"]
@@ -114,11 +139,11 @@ def hidden_padding(graph: Graph, bias: gs.Tensor, scores: ProbedShapes) -> Paddi
     return best[0] if len(best) == 1 else None
 
 
-def premises_to_hide(graph: Graph, bias: gs.Tensor, condition: gs.Tensor, scores: ProbedShapes) -> Premises | None:
+def premises_to_hide(graph: Graph, bias: gs.Tensor, condition: gs.Tensor, scores: Scores) -> Premises | None:
     """The premises under which `bias` hides each score where `condition` is not 0, if there are any. Both are 4-D."""
     distances = _distances(graph, bias, scores)
     for premises in [Premises(), *_guesses(graph, bias, scores)]:
-        traced = _Scores(graph, scores, premises, distances)
+        traced = _Traced(graph, scores, premises, distances)
 
         def is_hidden(holds: Value, value: Value, grid: Grid = traced.grid) -> Value:
             where, table = grid.table(holds), grid.table(value)
@@ -132,7 +157,7 @@ def premises_to_hide(graph: Graph, bias: gs.Tensor, condition: gs.Tensor, scores
 
 def padding_of(graph: Graph, mask: gs.Tensor) -> Padding | None:
     """The input that a fused node's [batch, keys] mask stands for."""
-    for padding in () if graph.is_activation(mask) else _paddings(graph, mask, graph.shapes(mask)):
+    for padding in () if graph.is_activation(mask) else _paddings(graph, mask, *graph.shape(mask)):
         tracer = Tracer(graph, Premises(padding))
         token = Token(tracer.row, tracer.variable(tracer.shape(mask)[1]))
         element = tracer.element(mask, token[:2])
@@ -169,22 +194,22 @@ def _inputs_read(graph: Graph, tensor: gs.Tensor) -> list[gs.Tensor]:
     return [x for x in graph.inputs if x in read]
 
 
-def _paddings(graph: Graph, tensor: gs.Tensor, scores: ProbedShapes) -> Iterator[Padding]:
+def _paddings(graph: Graph, tensor: gs.Tensor, batch: Size, keys: Size) -> Iterator[Padding]:
     """Each way in which an input that the tensor reads, and that has one element for each key, could mark padding."""
     for read in _inputs_read(graph, tensor):
-        spec, pairs = graph.signature.input(read.name), zip(graph.shapes(read), scores)
-        if all(len(own) > 1 and own[0] == s[0] and max(own[1:]) == math.prod(own[1:]) == s[-1] for own, s in pairs):
+        spec, own = graph.signature.input(read.name), graph.shape(read)
+        if len(own) > 1 and own[0] == batch and keys in own[1:] and math.prod(own[1:]) == keys:
             if spec.role == "mask":
                 yield from (Padding(spec.name), Padding(spec.name, inverted=True), Padding(spec.name, counted=True))
             elif spec.role == "ids":
                 yield from (Padding(spec.name, mark) for mark in spec.marks)
 
 
-def _guesses(graph: Graph, bias: gs.Tensor, scores: ProbedShapes) -> Iterator[Premises]:
+def _guesses(graph: Graph, bias: gs.Tensor, scores: Scores) -> Iterator[Premises]:
     """The weaker premise comes first. A mask that is compared with itself numbers documents, so it is not binary."""
     compared = (node.inputs for node in _writers(graph, bias) if is_op(node, "Equal"))
     numbers_documents = any(all(graph.levels.of(x) == Level.IDS for x in operands) for operands in compared)
-    for padding in _paddings(graph, bias, scores):
+    for padding in _paddings(graph, bias, scores.batch, scores.keys):
         yield Premises(padding)
         if graph.signature.input(padding.input).role == "mask" and not numbers_documents:
             yield Premises(padding, is_binary=True)
@@ -201,34 +226,47 @@ def _hides_padding(graph: Graph, bias: gs.Tensor, found: _Cases) -> bool:
     return found.padded_key.is_hidden and not found.real.is_hidden and (own.is_hidden or sees_itself or is_unmasked)
 
 
-def _distances(graph: Graph, bias: gs.Tensor, scores: ProbedShapes) -> np.ndarray:
-    longest = max(max(shape[2:]) for shape in scores)
-    if len({shape[2:] for shape in scores}) == 1:
-        return np.arange(1 - longest, longest)
+def _reach(graph: Graph, bias: gs.Tensor, scores: Scores) -> int:
+    if scores.is_static:
+        return max(scores.longest) - 1
     nodes = ancestors([bias], stop=lambda tensor: any(is_op(writer, "Shape") for writer in tensor.inputs))
-    return distances_to_tabulate(nodes, longest)
+    return reach_to_tabulate(nodes, max(scores.longest))
 
 
-def _from_table(table: np.ndarray, distances: np.ndarray, scores: ProbedShapes) -> Mask:
-    """Read a mask off the bias by head and distance: at all the distances, or else up to the longest length."""
-    table = np.broadcast_to(table.astype(np.float32), (scores[0][1], len(distances)))
-    is_static = len({shape[2:] for shape in scores}) == 1
-    if not is_static and (mask := _fit(table, distances)) and (mask.relative is None or _levels_off(mask, distances)):
-        return mask
-    possible = (-max(shape[2] for shape in scores) < distances) & (distances < max(shape[3] for shape in scores))
+def _distances(graph: Graph, bias: gs.Tensor, scores: Scores) -> np.ndarray:
+    reach = _reach(graph, bias, scores)
+    return np.arange(-reach, reach + 1) if scores.is_static else distances_to_tabulate(reach)
+
+
+def _holds_at_any_distance(
+    graph: Graph, bias: gs.Tensor, scores: Scores, premises: Premises, table: np.ndarray
+) -> bool:
+    """Whether the bias stays as it is at the edges of its table, or the source takes no sequence that is longer.
+
+    Samples of far distances could miss a stripe, so this traces bounds that hold for all of them.
+    """
+    reach = table.shape[1] // 2
+    for edge, beyond in ((table[:, :1], -reach - 1), (table[:, -1:], reach + 1)):
+        traced = _Traced(graph, scores, premises, np.zeros(1, np.int64), beyond)
+        found = traced.cases(bias)
+        far = traced.grid.table(found.real)
+        is_level = far is not None and np.all(far.astype(np.float32) == edge)
+        is_same = is_level or (found.real.is_hidden and np.all(edge <= HIDDEN))
+        if not is_same or (premises.padding and not found.padded_key.is_hidden):
+            return all(graph.is_never_negative(reach + 1 - size) for size in (scores.queries, scores.keys))
+    return True
+
+
+def _up_to_the_longest(table: np.ndarray, distances: np.ndarray, scores: Scores) -> Mask:
+    queries, keys = scores.longest
+    possible = (-queries < distances) & (distances < keys)
     if (mask := _fit(table[:, possible], distances[possible])) is None:
         raise Declined("the keys that it shows are not one band around the query")
-    return replace(mask, needs_limit=not is_static)
-
-
-def _levels_off(mask: Mask, distances: np.ndarray) -> bool:
-    """Whether the relative table ends where the distances still come one by one."""
-    assert mask.relative is not None
-    reach, middle = mask.relative.shape[1] // 2, len(distances) // 2
-    return middle + reach + 1 < len(distances) and distances[middle + reach + 1] == reach + 1
+    return replace(mask, needs_limit=not scores.is_static)
 
 
 def _fit(table: np.ndarray, distances: np.ndarray) -> Mask | None:
+    """Read a mask off the bias by head and distance."""
     visible = table > HIDDEN
     shown = distances[visible[0]]
     if not (0 in shown and np.array_equal(visible.all(0), (shown[0] <= distances) & (distances <= shown[-1]))):
@@ -237,8 +275,6 @@ def _fit(table: np.ndarray, distances: np.ndarray) -> Mask | None:
         return None
     before = -1 if shown[0] == distances[0] else -int(shown[0])
     after = -1 if shown[-1] == distances[-1] else int(shown[-1])
-    if (before > 0 and -before - 1 not in distances) or (after > 0 and after + 1 not in distances):
-        return None  # the edge lies somewhere between two of the far distances
     values = table[:, visible[0]]
     if np.all(abs(values) <= _ZERO):
         return Mask(before=before, after=after)

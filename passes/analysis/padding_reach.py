@@ -10,16 +10,16 @@ import onnx_graphsurgeon as gs
 
 from trtfuse.plugins.ops.catalog import fused_op
 
-from ..dependence.by_distance import Grid, distances_to_tabulate
+from ..dependence.by_distance import Grid, distances_to_tabulate, reach_to_tabulate
 from ..dependence.context import Premises
 from ..dependence.element import Column, Source, Token, Value, given, tokens_in
-from ..dependence.polynomial import ZERO, Index, Polynomial, Sources, divide, flatten, unflatten
 from ..dependence.tracer import Tracer
 from ..ir.assumptions import Assumptions
 from ..ir.declined import Declined
 from ..ir.graph import Graph, origin
 from ..ir.identity import IdentityMap
 from ..ir.signature import BATCH, SEQ, Padding
+from ..ir.symbolic.polynomial import ZERO, Index, Polynomial, Sources, divide, flatten, unflatten
 from ..ir.traversal import is_lookup
 from .shifts import ignore_plain_rotations, last_column_picks, pick_last_tokens
 
@@ -37,8 +37,8 @@ class Reach:
         if premises.padding:  # any two positions that are in play at once get these variables
             query, key = self.tracer.variables((self.tracer.marker_shape[1],) * 2)
             glue = (node for node in graph.nodes() if not graph.is_activation(node.outputs[0]))
-            longest = max(max(shape[1:]) for shape in graph.shapes(graph.input(premises.padding.input)))
-            self.tracer.grid = Grid(ZERO, query, key, 1, distances_to_tabulate(glue, longest))
+            longest = max(graph.probes[-1].shape(graph.input(premises.padding.input))[1:])
+            self.tracer.grid = Grid(ZERO, query, key, 1, distances_to_tabulate(reach_to_tabulate(glue, longest)))
         if premises.picks_last_tokens:
             pick_last_tokens(self.tracer)
         if premises.may_shift:
@@ -57,7 +57,7 @@ class Reach:
 
     def _lose(self, tensor: gs.Tensor, token_of: Callable[[Index], Token], is_fused: bool) -> None:
         """A tensor stays padded if its padding was set on purpose, to something other than one number."""
-        padded = self._case(tensor, is_real=False)
+        padded = self.case(tensor, is_real=False)
         if is_fused or padded.is_constant or Source.PADDING in padded.sources or self._ignores_the_mask(tensor):
             self.fills[tensor] = min(max(0, padded.low), padded.high)
             if not padded.is_constant:
@@ -65,7 +65,7 @@ class Reach:
 
     @property
     def sources(self) -> Sources:
-        return frozenset().union(*(self._case(output, is_real=True).sources for output in self.graph.outputs))
+        return frozenset().union(*(self.case(output, is_real=True).sources for output in self.graph.outputs))
 
     @property
     def columns(self) -> list[int]:
@@ -73,13 +73,13 @@ class Reach:
 
     def culprit(self, source: Hashable) -> str:
         """The node through which `source` reaches an output, in words."""
-        output = next(tensor for tensor in self.graph.outputs if source in self._case(tensor, is_real=True).sources)
+        output = next(tensor for tensor in self.graph.outputs if source in self.case(tensor, is_real=True).sources)
         node = self.tracer.first_to_read(output, self._index(output), source)
         return "an output" if node is None else f"{node.op} node {origin(node.name)!r}"
 
     def is_lost(self, output: gs.Tensor) -> bool:
         """Whether a per-token output no longer has the source's values at padding, nor any that hide it."""
-        padded = self._case(output, is_real=False)
+        padded = self.case(output, is_real=False)
         return Source.PADDING in padded.sources and not padded.is_hidden
 
     def output_fill(self, output: gs.Tensor) -> list[float] | None:
@@ -89,7 +89,7 @@ class Reach:
         """
         index, token_of = self._index(output), self._token_of(output)
         assert token_of is not None
-        padded = self._case(output, is_real=False)
+        padded = self.case(output, is_real=False)
         if padded.is_constant or (padded.is_hidden and Source.PADDING in padded.sources):
             return [padded.high]
         if self._ignores_the_mask(output) or Source.PADDING in padded.sources:
@@ -101,10 +101,11 @@ class Reach:
         ]
         if math.prod(map(len, choices)) > _MAX_FILLS:
             return None
-        values = [self._case(output, is_real=False, index=own) for own in itertools.product(*choices)]
+        values = [self.case(output, is_real=False, index=own) for own in itertools.product(*choices)]
         return [value.low for value in values] if all(value.is_constant for value in values) else None
 
-    def _case(self, tensor: gs.Tensor, *, is_real: bool, index: Index | None = None) -> Value:
+    def case(self, tensor: gs.Tensor, *, is_real: bool, index: Index | None = None) -> Value:
+        """Any element of the tensor, or the one at `index`, where its token is real or where it is padding."""
         index = self._index(tensor) if index is None else index
         element = self.tracer.element(tensor, index)
         if token_of := self._token_of(tensor):
@@ -146,11 +147,12 @@ def reach_without_padding(graph: Graph, padding: Padding, packed_inputs: bool) -
             return reach, Assumptions(
                 binary_masks=[padding.input] if premises.is_binary and _has_other_values(graph, padding) else [],
                 pad_ids=dict(premises.pad_ids),
+                hidden_ids=dict(premises.hidden_ids),
                 real_columns=[-1, *columns] if premises.picks_last_tokens else columns,
                 nonempty=Source.NONEMPTY in reach.sources,
                 leading_token=Source.LEADING_TOKEN in reach.sources and bool(premises.pad_ids),
             )
-        refusal = refusal if premises.pad_ids else found
+        refusal = refusal if premises.pad_ids or premises.hidden_ids else found
     assert refusal is not None
     raise refusal
 
@@ -161,7 +163,10 @@ def _has_other_values(graph: Graph, padding: Padding) -> bool:
 
 
 def _premises(graph: Graph, padding: Padding, packed_inputs: bool) -> Iterator[Premises]:
-    """From the weakest on. A pooler may look for the pad id, which is then assumed to be where the mask hides."""
+    """From the weakest on. A pooler may look for the pad id, which is then assumed to be where the mask hides.
+
+    Attention may hide an id as well as padding, and a row is then assumed to hold some other id.
+    """
     picks_last_tokens = packed_inputs and not padding.counted and bool(last_column_picks(graph))
     binary = Premises(padding, is_binary=True, is_packed=packed_inputs, picks_last_tokens=picks_last_tokens)
     if not packed_inputs:
@@ -169,6 +174,8 @@ def _premises(graph: Graph, padding: Padding, packed_inputs: bool) -> Iterator[P
     yield binary
     for spec in graph.signature.inputs:
         if spec.role == "ids" and spec.name != padding.input and spec.dims == (BATCH, SEQ):
+            for mark in spec.marks[:3] if graph.explicit_biases else ():
+                yield replace(binary, hidden_ids={spec.name: mark})
             for pad_id in dict.fromkeys((*spec.marks[:3], 0)):
                 if 0 <= pad_id < spec.limit:
                     yield replace(binary, pad_ids={spec.name: pad_id})
@@ -224,7 +231,8 @@ def free_axes(graph: Graph, known: Reach | None = None) -> tuple[list[str], Assu
 def padded_queries_count(graph: Graph, premises: Premises, weights: gs.Tensor) -> bool:
     """Whether a result depends on the attention `weights`, [..., queries, keys], of padded queries.
 
-    A pooler that picks one token does not count: it is defined only where that token is real.
+    A pooler that picks one token does not count, as it is defined only where that token is real, unless what it picks
+    reaches other rows.
     """
     reach = Reach(graph, premises)
     lead, batch = reach.tracer.shape(weights)[:-2], reach.tracer.batch
@@ -234,4 +242,6 @@ def padded_queries_count(graph: Graph, premises: Premises, weights: gs.Tensor) -
         return Token(unflatten(flatten(index[:-2], lead), (batch, heads))[0], index[-2])
 
     reach.tracer.lose_padding(weights, token_of, 0, 1)
-    return Source.PADDING in reach.sources
+    sources = reach.sources
+    picks = Source.PICKED_PADDING in sources or bool(reach.columns)
+    return Source.PADDING in sources or (picks and Source.OTHER_ROWS in sources)

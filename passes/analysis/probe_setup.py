@@ -16,7 +16,6 @@ from ..ir.packing import Packing
 from ..ir.probe import NodeFails, Probe
 from ..ir.signature import BATCH, LONGEST_RUN, SEQ, Axis, Pattern, Signature
 from ..ir.traversal import DATA_DEPENDENT, Level, Levels, ancestors
-from .sizes import may_change_past
 
 DEFAULT_LONGEST = 512
 # For a further axis that no tokens lie along, such as the frames of an audio encoder's output.
@@ -55,14 +54,13 @@ def set_up_probes(graph: Graph, longest: int = DEFAULT_LONGEST, limits: Mapping[
     found = _limits(trier, least, {axis: max(size, least[axis]) for axis, size in most.items()})
     signature.longest, signature.limits = found.get(SEQ), {axis: size for axis, size in found.items() if axis != SEQ}
 
-    graph.probes = []
+    probes = []
     for sizes, pattern in (*zip(small, (pattern for _, _, pattern in samples)), (_two_rows(graph, found), "extreme")):
         probe, failure = trier.probe(sizes, pattern)
         if failure:
             raise _cannot_run(graph, axes, probe, failure)
-        graph.probes.append(probe)
-    # Where a table sets the limit, the graph fails past it by itself.
-    signature.needs_limit = any(found[axis] >= most[axis] and may_change_past(graph, found[axis]) for axis in found)
+        probes.append(probe)
+    graph.probes = probes
 
 
 def cache_refusal(name: str) -> Unsupported:

@@ -16,11 +16,11 @@ from trtfuse.plugins.ops.rotary import ANGLES, Rotary
 
 from ..dependence.element import Element, Source, Trace
 from ..dependence.layers import function_of
-from ..dependence.polynomial import ZERO, Index, Polynomial, Symbol
 from ..dependence.reductions import along
 from ..dependence.tracer import Tracer
 from ..ir.graph import Graph
 from ..ir.identity import ByIdentity
+from ..ir.symbolic.polynomial import ZERO, Index, Polynomial, Symbol
 from ..ir.traversal import Level, readers
 from .probe_setup import probe_at
 from .tokens import Tokens, pick_of, tokens_of

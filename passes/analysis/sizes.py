@@ -6,22 +6,19 @@ import math
 import onnx_graphsurgeon as gs
 
 from ..dependence.element import Value
-from ..dependence.moves import FIRST_SHAPE_INPUT
-from ..dependence.polynomial import Polynomial
 from ..dependence.tracer import Tracer
-from ..ir.declined import Declined
 from ..ir.graph import Graph
-from ..ir.traversal import Level, ancestors, is_op
+from ..ir.symbolic.polynomial import Polynomial, Symbol
+from ..ir.symbolic.sizes import is_polynomial
+from ..ir.traversal import Level
 
 _MAX_ELEMENTS = 16
-_SWITCHES = ("Ceil", "Clip", "Div", "Floor", "Max", "Min", "Mod", "Where")
-_LONGEST_POSSIBLE = 1 << 20
 
 
 def small_elements(tracer: Tracer, tensor: gs.Tensor) -> list[Value] | None:
     """Each element of a tensor of a few elements, such as a shape, in order. None for a larger tensor."""
-    shape, *others = tracer.graph.shapes(tensor)
-    if any(other != shape for other in others) or math.prod(shape) > _MAX_ELEMENTS:
+    shape = [size for size in tracer.graph.shape(tensor) if isinstance(size, int)]
+    if len(shape) < tracer.graph.rank(tensor) or math.prod(shape) > _MAX_ELEMENTS:
         return None
     indices = itertools.product(*([Polynomial.of(at) for at in range(size)] for size in shape))
     return [tracer.value(tracer.element(tensor, index)) for index in indices]
@@ -38,7 +35,12 @@ def follows_the_sizes(graph: Graph, tensor: gs.Tensor) -> bool:
     values = small_elements(tracer, tensor)
     if values is None:
         values = [tracer.value(tracer.element(tensor, tracer.variables(tracer.shape(tensor))))]
-    return all(value.polynomial is not None and not any(s.parts for s in value.polynomial.symbols) for value in values)
+    return all(value.polynomial is not None and all(map(_is_plain, value.polynomial.symbols)) for value in values)
+
+
+def _is_plain(symbol: Symbol) -> bool:
+    """Whether it is an index or an axis, or the tracer's symbol for a size such as `seq + 1`."""
+    return not symbol.parts and (not isinstance(symbol.name, Polynomial) or is_polynomial(symbol.name))
 
 
 def is_uniform(graph: Graph, tensor: gs.Tensor) -> bool:
@@ -47,31 +49,3 @@ def is_uniform(graph: Graph, tensor: gs.Tensor) -> bool:
         return graph.levels.of(tensor) == Level.CONSTANT
     tracer = Tracer(graph)
     return not tracer.value(tracer.element(tensor, tracer.variables(tracer.shape(tensor)))).sources
-
-
-def may_change_past(graph: Graph, longest: int) -> bool:
-    """Whether some shape may follow another rule beyond the longest probe, as after a cut to 1,000 tokens."""
-    for node in graph.nodes(*FIRST_SHAPE_INPUT):
-        try:
-            if is_op(node, "Slice") and _cuts_past(graph, node, longest):
-                return True
-            for tensor in node.inputs[FIRST_SHAPE_INPUT[node.op] :]:
-                if graph.levels.of(tensor) == Level.SHAPE and _has_a_switch(graph, tensor):
-                    return True
-        except Declined:  # no rewrite relies on a shape that is unknown
-            continue
-    return False
-
-
-def _has_a_switch(graph: Graph, tensor: gs.Tensor) -> bool:
-    writers = ancestors([tensor], stop=lambda read: any(is_op(writer, "Shape", "Size") for writer in read.inputs))
-    return any(writer.op in _SWITCHES for writer in writers) and not follows_the_sizes(graph, tensor)
-
-
-def _cuts_past(graph: Graph, node: gs.Node, longest: int) -> bool:
-    bounds = [int(bound) for x in node.inputs[1:3] if isinstance(x, gs.Constant) for bound in x.values.ravel()]
-    if not any(longest <= abs(bound) < _LONGEST_POSSIBLE for bound in bounds):
-        return False
-    axes = graph.fixed(node.inputs[3]) if len(node.inputs) > 3 and node.inputs[3].name else None
-    shapes = graph.shapes(node.inputs[0])
-    return any(len({shape[axis] for shape in shapes}) > 1 for axis in (range(len(shapes[0])) if axes is None else axes))

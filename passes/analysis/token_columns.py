@@ -9,7 +9,8 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from ..ir.dims import reshape
-from ..ir.graph import Graph, ProbedShapes
+from ..ir.graph import Graph
+from ..ir.symbolic.sizes import Sizes, exact_quotient
 from .views import indices, select_columns, transpose
 
 
@@ -18,15 +19,20 @@ class TokenColumns(NamedTuple):
 
     tensor: gs.Tensor
     order: tuple[int, ...]  # the permutation that puts the batch and sequence axes first
-    shapes: ProbedShapes  # [batch, seq, width]. The batch is 1 if all sequences share the rows.
+    shape: Sizes  # [batch, seq, width]. The batch is 1 if all sequences share the rows.
     columns: np.ndarray
 
+    @property
+    def width(self) -> int:
+        assert isinstance(self.shape[-1], int)
+        return self.shape[-1]
+
     def rows(self, graph: Graph) -> gs.Tensor:
-        return reshape(graph, transpose(graph, self.tensor, self.order), self.shapes)
+        return reshape(graph, transpose(graph, self.tensor, self.order), self.shape)
 
     def build(self, graph: Graph) -> gs.Tensor:
         """[batch, seq, columns]"""
-        is_whole = np.array_equal(self.columns, np.arange(self.shapes[0][-1]))
+        is_whole = np.array_equal(self.columns, np.arange(self.width))
         return self.rows(graph) if is_whole else select_columns(graph, self.rows(graph), self.columns)
 
 
@@ -36,20 +42,22 @@ def token_columns(
     """None unless each token takes the same columns of its own row.
 
     `taken` holds flat indices into `tensor`, as [batch, seq, columns], for the first probes. `like` has those batch
-    and sequence axes at every probe.
+    and sequence axes.
     """
-    tokens = [shape[:2] for shape in graph.shapes(like)]
-    sizes = [math.prod(shape) for shape in graph.shapes(tensor)]
-    for leads in (tokens, [(1, seq) for _, seq in tokens]) if may_be_shared else (tokens,):
-        width = sizes[0] // math.prod(leads[0])
-        if not width or sizes != [math.prod(lead) * width for lead in leads]:
+    batch, seq = graph.shape(like)[:2]
+    for is_shared in (False, True) if may_be_shared else (False,):
+        lead = (1 if is_shared else batch, seq)
+        width = exact_quotient(math.prod(graph.shape(tensor)), math.prod(lead))
+        if not isinstance(width, int) or not width:
             continue
-        shapes = tuple((*lead, width) for lead in leads)
         for order in _orders(graph.rank(tensor)):
-            rows = [indices(p, tensor).transpose(order).reshape(s) for p, s in zip(graph.probes[: len(taken)], shapes)]
+            rows = [
+                indices(probe, tensor).transpose(order).reshape(-1, found.shape[1], width)
+                for probe, found in zip(graph.probes, taken)
+            ]
             columns = np.searchsorted(rows[0][0, 0], taken[0][0, 0]).clip(max=width - 1)
             if all(np.all(own[..., columns] == found) for own, found in zip(rows, taken)):
-                return TokenColumns(tensor, order, shapes, columns)
+                return TokenColumns(tensor, order, (*lead, width), columns)
     return None
 
 

@@ -15,9 +15,10 @@ from trtfuse.plugins.ops.base import Role
 from trtfuse.plugins.ops.catalog import fused_op
 
 from ..ir.declined import Declined
-from ..ir.dims import Dim, axis_sizes, dims, expand, reshape
+from ..ir.dims import Dim, dims, expand, reshape
 from ..ir.graph import Graph
 from ..ir.signature import BATCH, SEQ
+from ..ir.symbolic.sizes import Size, axis_size
 from ..ir.traversal import ELEMENTWISE, NORMS, QUANTIZERS, REDUCTIONS, optional_input
 from .views import indices, is_layout, push, select_columns
 
@@ -87,7 +88,7 @@ def token_wise(graph: Graph, node: gs.Node) -> PackedRewrite | None:
         return None
     if is_layout(graph, node):
         return _layout(graph, node, first, [tokens for tokens in outputs if tokens])
-    if node.op in QUANTIZERS and math.prod(graph.shapes(node.inputs[1])[0]) == 1:
+    if node.op in QUANTIZERS and math.prod(graph.shape(node.inputs[1])) == 1:
         return PackedRewrite(reads, lambda xs: graph.clone(node, xs))
     if node.op == "MatMul" and first.packed_axis(-1) and _is_one_matrix(graph, node.inputs[1]):
         return PackedRewrite(reads, lambda xs: graph.clone(node, xs))
@@ -110,23 +111,20 @@ def token_wise(graph: Graph, node: gs.Node) -> PackedRewrite | None:
 
 def _is_one_matrix(graph: Graph, tensor: gs.Tensor) -> bool:
     """Whether it is the same matrix for all tokens. It need not be stored: an id may pick it from several."""
-    return graph.rank(tensor) == 2 and len(set(graph.shapes(tensor))) == 1
+    return graph.rank(tensor) == 2 and all(isinstance(size, int) for size in graph.shape(tensor))
 
 
 def _broadcast(graph: Graph, tensor: gs.Tensor, out: Tokens) -> tuple[gs.Tensor, Tokens | None]:
     """An operand of an elementwise op, in a form that still broadcasts once the result is packed."""
     if not tensor.name or not graph.rank(tensor):
         return tensor, None
-    shapes = tuple((1,) * (len(out.order) - len(shape)) + shape for shape in graph.shapes(tensor))
-    rest = tuple(shapes[0][axis] for axis in out.order[2:])
-    if all(shape[out.batch] == shape[out.seq] == 1 for shape in shapes):
-        return reshape(graph, tensor, (rest,) * len(shapes)), None
-    sizes = zip(*(axis_sizes(graph, axis) for axis in (BATCH, SEQ)))
-    full = tuple(
-        tuple({out.batch: b, out.seq: s}.get(axis, size) for axis, size in enumerate(shape))
-        for shape, (b, s) in zip(shapes, sizes)
-    )
-    return expand(graph, tensor, full), Tokens(out.batch, out.seq, rest, graph.dtype(tensor))
+    shape = (1,) * (len(out.order) - graph.rank(tensor)) + graph.shape(tensor)
+    rest = tuple(1 if shape[axis] == 1 else size for axis, size in zip(out.order[2:], out.rest))
+    if shape[out.batch] == shape[out.seq] == 1:
+        return reshape(graph, tensor, rest), None
+    full: dict[int, Size] = dict(zip(out.order, (axis_size(BATCH), axis_size(SEQ), *rest)))
+    spread = expand(graph, tensor, tuple(full[axis] for axis in range(len(shape))))
+    return spread, Tokens(out.batch, out.seq, rest, graph.dtype(tensor))
 
 
 def _layout(graph: Graph, node: gs.Node, source: Tokens, outputs: list[Tokens]) -> PackedRewrite | None:
@@ -168,8 +166,7 @@ def pick_of(graph: Graph, node: gs.Node) -> Pick | None:
     source, (picked,) = tokens_of(graph, node.inputs[0]), node.outputs
     if source is None:
         return None
-    pairs = zip(graph.shapes(node.inputs[0]), graph.shapes(picked))
-    if any(math.prod(whole) != math.prod(part) * whole[source.seq] for whole, part in pairs):
+    if math.prod(graph.shape(node.inputs[0])) != math.prod(graph.shape(picked)) * axis_size(SEQ):
         return None
     columns = None
     for probe in graph.probes[:3]:

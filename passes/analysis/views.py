@@ -11,8 +11,9 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from ..ir.graph import Graph
-from ..ir.probe import Probe, Shape
-from ..ir.traversal import LAYOUTS, Level, is_op, producer
+from ..ir.probe import Probe
+from ..ir.symbolic.sizes import Sizes, is_polynomial
+from ..ir.traversal import LAYOUTS, RESHAPES, Level, is_op, producer
 from .sizes import follows_the_sizes
 
 SWAP = (1, 0, 2)  # between [seq, batch, hidden] and [batch, seq, hidden]
@@ -33,14 +34,30 @@ def is_layout(graph: Graph, node: gs.Node) -> bool:
     if node.op not in LAYOUTS or node.domain or not graph.is_activation(node.inputs[0]):
         return False
     if node.op in ("Gather", "Slice"):
-        return all(follows_the_sizes(graph, tensor) for tensor in node.inputs[1:])
-    return all(graph.levels.of(tensor) <= Level.SHAPE for tensor in node.inputs[1:])
+        is_by_sizes = all(follows_the_sizes(graph, tensor) for tensor in node.inputs[1:])
+    else:
+        is_by_sizes = all(graph.levels.of(tensor) <= Level.SHAPE for tensor in node.inputs[1:])
+    return is_by_sizes and _probes_show_it(graph, node)
+
+
+def _probes_show_it(graph: Graph, node: gs.Node) -> bool:
+    """Whether the node moves elements by one rule at all sizes, which the short probes then show.
+
+    A cut to 32 rows has two rules. Every 32nd row is a single row at those probes, which no op can put out of order.
+    """
+    x = node.inputs[0]
+    own, shown = graph.shape(x), map(max, *(probe.shape(x) for probe in graph.probes[:2]))
+    if any(not is_polynomial(size) and probed < 2 for size, probed in zip(own, shown)):
+        return False
+    made = [size for output in node.outputs for size in graph.shape(output) if size not in own]
+    return node.op in RESHAPES or all(map(is_polynomial, made))
 
 
 def is_move(graph: Graph, node: gs.Node) -> bool:
     """Like `is_layout`, but the node may also repeat an activation's elements, or join several activations."""
     if is_op(node, "Expand", "Tile"):
-        return graph.is_activation(node.inputs[0]) and graph.levels.of(node.inputs[1]) <= Level.SHAPE
+        is_by_sizes = graph.levels.of(node.inputs[1]) <= Level.SHAPE
+        return graph.is_activation(node.inputs[0]) and is_by_sizes and _probes_show_it(graph, node)
     if is_op(node, "Concat"):
         return all(map(graph.is_activation, node.inputs))
     return is_layout(graph, node)
@@ -68,12 +85,11 @@ def views(graph: Graph, end: gs.Tensor) -> Iterator[View]:
 
 
 def _view(graph: Graph, base: gs.Tensor, end: gs.Tensor) -> View | None:
-    pairs = list(zip(graph.shapes(base), graph.shapes(end)))
-    same_size = all(math.prod(a) == math.prod(b) for a, b in pairs)
-    widths = {(a[-1], _row_width(a, b)) if a and b else (0, 0) for a, b in pairs}
-    base_width, width = widths.pop()
-    same_rows = width and not widths
-    if not (same_size or same_rows) or not math.prod(pairs[0][1]):
+    before, after = graph.shape(base), graph.shape(end)
+    same_size = math.prod(before) == math.prod(after)
+    base_width, width = (before[-1], _row_width(before, after)) if before and after else (0, 0)
+    same_rows = width and isinstance(base_width, int)
+    if not (same_size or same_rows) or not all(math.prod(probe.shape(end)) for probe in graph.probes[:2]):
         return None
     pushed = [(indices(probe, base), push(probe, base, end)) for probe in graph.probes[:2]]
     for swapped in (False, True) if graph.rank(base) == 3 else (False,):
@@ -87,10 +103,11 @@ def _view(graph: Graph, base: gs.Tensor, end: gs.Tensor) -> View | None:
     return None
 
 
-def _row_width(base: Shape, end: Shape) -> int:
-    """The elements that `end` has for each row of `base`, or 0 if its leading axes do not count those rows."""
+def _row_width(base: Sizes, end: Sizes) -> int:
+    """The static number of elements that `end` has for each row of `base`, or 0 if its leading axes count no rows."""
     rows = math.prod(base[:-1])
-    return next((math.prod(end[axis:]) for axis in range(len(end)) if math.prod(end[:axis]) == rows), 0)
+    width = next((math.prod(end[axis:]) for axis in range(len(end)) if math.prod(end[:axis]) == rows), 0)
+    return width if isinstance(width, int) else 0
 
 
 def transpose(graph: Graph, tensor: gs.Tensor, perm: Sequence[int]) -> gs.Tensor:

@@ -31,7 +31,7 @@ def _collapse(graph: Graph, node: gs.Node) -> None:
             tensor = transpose(graph, view.base, SWAP) if view.swapped else view.base
             if view.columns is not None:
                 tensor = select_columns(graph, tensor, view.columns)
-            graph.replace(end, reshape(graph, tensor, graph.shapes(end)))
+            graph.replace(end, reshape(graph, tensor, graph.shape(end)))
 
 
 def _split_heads_last(graph: Graph, end: gs.Tensor) -> bool:
@@ -42,6 +42,6 @@ def _split_heads_last(graph: Graph, end: gs.Tensor) -> bool:
     view = next(views(graph, by_token), None)
     if view is None or view.swapped or view.columns is None or not is_run(view.columns) or graph.rank(view.base) != 3:
         return False
-    own = reshape(graph, select_columns(graph, view.base, view.columns), graph.shapes(by_token))
+    own = reshape(graph, select_columns(graph, view.base, view.columns), graph.shape(by_token))
     graph.replace(end, transpose(graph, own, BY_HEAD))
     return True

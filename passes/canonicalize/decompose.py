@@ -23,7 +23,7 @@ def expand_products(graph: Graph) -> None:
 
 def _rotary(graph: Graph, node: gs.Node) -> None:
     (x, cos, sin), positions = node.inputs[:3], optional_input(node, 3)
-    head_size = graph.shapes(x)[0][-1] // (node.attrs["num_heads"] if graph.rank(x) == 3 else 1)
+    head_size = graph.static_size(x) // (node.attrs["num_heads"] if graph.rank(x) == 3 else 1)
     if positions is not None:
         cos, sin = (graph.add("Gather", table, positions) for table in (cos, sin))
     rotary_size, interleaved = node.attrs.get("rotary_embedding_dim") or head_size, bool(node.attrs.get("interleaved"))
@@ -51,16 +51,15 @@ def _einsum(graph: Graph, node: gs.Node) -> None:
         raise Declined(f"{node.attrs['equation']!r} takes a diagonal or sums one operand, so it is no matrix product")
     if isinstance(a, gs.Constant) or (not isinstance(b, gs.Constant) and out[-1:] not in right):
         a, b, left, right = b, a, right, left
-    size = dict(zip(left, zip(*graph.shapes(a))))
-    if any(size.setdefault(letter, sizes) != sizes for letter, sizes in zip(right, zip(*graph.shapes(b)))):
+    size = dict(zip(left, graph.shape(a)))
+    if any(size.setdefault(letter, own) != own for letter, own in zip(right, graph.shape(b))):
         raise Declined(f"{node.attrs['equation']!r} broadcasts a labelled axis")
     batch = [x for x in out if x in left and x in right]
     rows, columns = [x for x in out if x not in right], [x for x in out if x not in left]
     summed = [x for x in left if x not in out]
 
     def shaped(tensor: gs.Tensor, groups: list[list[str]]) -> gs.Tensor:
-        probes = range(len(graph.probes))
-        return reshape(graph, tensor, tuple(tuple(math.prod(size[x][p] for x in g) for g in groups) for p in probes))
+        return reshape(graph, tensor, tuple(math.prod(size[x] for x in group) for group in groups))
 
     def operand(tensor: gs.Tensor, term: str, groups: list[list[str]]) -> gs.Tensor:
         return shaped(transpose(graph, tensor, [term.index(x) for group in groups for x in group]), groups)
@@ -98,11 +97,12 @@ def _attention(graph: Graph, node: gs.Node) -> None:
         return transpose(graph, graph.add("Reshape", x, [0, 0, node.attrs[heads], -1]), (0, 2, 1, 3)) if flat else x
 
     q, k, v = map(by_head, node.inputs[:3], ("q_num_heads", "kv_num_heads", "kv_num_heads"))
-    (_, heads, queries, head_size), (_, _, keys, _) = (list(zip(*graph.shapes(x))) for x in (q, k))
-    k, v = (repeat_heads(graph, x, heads[0]) for x in (k, v))
+    heads, head_size = graph.static_size(q, 1), graph.static_size(q)
+    queries, keys = (graph.shape(x)[2] for x in (q, k))
+    k, v = (repeat_heads(graph, x, heads) for x in (k, v))
     dtype = graph.dtype(q)
     zero, hidden = graph.constant(0, dtype), graph.constant(-np.inf, dtype)
-    scale = graph.constant(node.attrs.get("scale") or head_size[0] ** -0.5, dtype)
+    scale = graph.constant(node.attrs.get("scale") or head_size**-0.5, dtype)
     scores = graph.add("Mul", graph.add("MatMul", q, transpose(graph, k, (0, 1, 3, 2))), scale)
     scores = cap_scores(graph, scores, node.attrs.get("softcap", 0))
     if (mask := optional_input(node, 3)) is not None:

@@ -28,7 +28,9 @@ def _fold(graph: Graph, node: gs.Node, tracer: Tracer) -> None:
     elif len(node.outputs) == 1 and graph.levels.of(tensor := node.outputs[0]) == Level.SHAPE:
         values = small_elements(tracer, tensor)
         if values is not None and all(value.is_constant for value in values):
-            array = np.array([value.low for value in values], graph.dtype(tensor)).reshape(graph.shapes(tensor)[0])
+            array = np.array([value.low for value in values], graph.dtype(tensor)).reshape(
+                graph.probes[0].shape(tensor)
+            )
             graph.replace(tensor, graph.constant(array))
 
 
@@ -41,3 +43,4 @@ def _take_branch(graph: Graph, node: gs.Node) -> None:
     graph.inline(branch.node, tensors)
     for old, result in zip(node.outputs, branch.output):
         graph.replace(old, tensors[result.name])
+    graph.forget_shapes()

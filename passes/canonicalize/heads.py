@@ -12,7 +12,7 @@ def rotate(
     """`x` is [batch, seq, width] or [batch, heads, seq, head_size]. `cos` and `sin` are [batch or 1, seq, pairs]."""
     add, is_flat, half = graph.add, graph.rank(x) == 3, rotary_size // 2
     by_token = add("Reshape", x, [0, 0, -1, head_size]) if is_flat else transpose(graph, x, BY_HEAD)
-    if graph.shapes(cos)[0][-1] > half:
+    if graph.static_size(cos) > half:
         cos, sin = (add("Slice", table, [0], [half], [-1]) for table in (cos, sin))
     cos, sin = (add("Unsqueeze", table, [2]) for table in (cos, sin))
     if interleaved:
@@ -34,7 +34,7 @@ def rotate(
 
 def repeat_heads(graph: Graph, x: gs.Tensor, heads: int) -> gs.Tensor:
     """[batch, kv_heads, seq, head_size] to [batch, heads, seq, head_size]. The pass `share-kv` undoes it."""
-    kv_heads = graph.shapes(x)[0][1]
+    kv_heads = graph.static_size(x, 1)
     if kv_heads == heads:
         return x
     return graph.add("Gather", x, [head * kv_heads // heads for head in range(heads)], axis=1)
@@ -49,7 +49,7 @@ def cap_scores(graph: Graph, scores: gs.Tensor, softcap: float) -> gs.Tensor:
 
 def holds_a_past(graph: Graph, cache: gs.Tensor | None) -> bool:
     """Whether an op's cache input is given, and is not empty."""
-    return cache is not None and any(0 not in shape for shape in graph.shapes(cache))
+    return cache is not None and 0 not in graph.shape(cache)
 
 
 def rotary_limit(graph: Graph) -> int | None:

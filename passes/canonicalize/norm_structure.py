@@ -16,6 +16,7 @@ import onnx_graphsurgeon as gs
 from ..analysis.formulas import BY_FEATURE, ELEMENT, MEAN, MEAN_SQUARE, ONE, SQUARED_MEAN, Formula, NoFormula, term
 from ..ir.graph import Graph
 from ..ir.identity import IdentityMap
+from ..ir.symbolic.sizes import exact_quotient
 from ..ir.traversal import RESHAPES, ancestors
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -88,11 +89,10 @@ def _formula(graph: Graph, x: gs.Tensor, y: gs.Tensor) -> Formula:
 
 
 def _reduced_count(graph: Graph, node: gs.Node) -> int:
-    pairs = zip(graph.shapes(node.inputs[0]), graph.shapes(node.outputs[0]))
-    counts = {math.prod(before) // max(1, math.prod(after)) for before, after in pairs}
-    if len(counts) > 1:
+    count = exact_quotient(*(math.prod(graph.shape(tensor)) for tensor in (node.inputs[0], node.outputs[0])))
+    if not isinstance(count, int):
         raise NoFormula
-    return counts.pop()
+    return count
 
 
 def _elementwise(node: gs.Node, inputs: list[Formula | None]) -> Formula:

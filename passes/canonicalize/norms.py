@@ -4,6 +4,7 @@ The ops around a square root must amount to a norm's formula, which gives epsilo
 rows give gamma and beta, and random rows show that the statistics are taken over the last axis.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -76,7 +77,7 @@ def _rewrite(graph: Graph, root: gs.Node) -> None:
             if (structure := structure_of(graph, x, y)) and (norm := _fit(graph, x, y, structure)):
                 while (node := producer(y, *RESHAPES)) is not None and any(node.inputs[0] is end for end in ends):
                     y = node.inputs[0]  # others may read the norm before it is reshaped
-                graph.replace(y, reshape(graph, _emit(graph, x, norm), graph.shapes(y)))
+                graph.replace(y, reshape(graph, _emit(graph, x, norm), graph.shape(y)))
                 return
     raise Declined("it is part of a norm that is neither LayerNorm nor RMSNorm over the last axis")
 
@@ -109,10 +110,10 @@ def _ends(graph: Graph, root: gs.Node, x: gs.Tensor) -> list[gs.Tensor]:
                 inside.update(node.outputs)
                 if node is root or any(t in after for t in node.inputs):
                     after.update(node.outputs)
-    if not after or not graph.rank(x) or len({shape[-1] for shape in graph.shapes(x)}) > 1:
+    if not after or not graph.rank(x) or not isinstance(graph.shape(x)[-1], int):
         return []
-    sizes = [(np.prod(shape), shape[-1]) for shape in graph.shapes(x)]
-    return [y for y in region if y in after and [(np.prod(s), *s[-1:]) for s in graph.shapes(y)] == sizes]
+    sizes = math.prod(graph.shape(x)), graph.shape(x)[-1:]
+    return [y for y in region if y in after and (math.prod(graph.shape(y)), graph.shape(y)[-1:]) == sizes]
 
 
 def _is_bypassed(graph: Graph, root: gs.Node, x: gs.Tensor, y: gs.Tensor) -> bool:
@@ -150,7 +151,7 @@ def _rows(probe: Probe, x: gs.Tensor, rng: np.random.Generator) -> np.ndarray:
 
 def _fit(graph: Graph, x: gs.Tensor, y: gs.Tensor, structure: Structure) -> _Norm | None:
     """The norm that computes `y` from `x`, or None if no LayerNorm or RMSNorm does."""
-    if graph.dtype(x) != np.float32 or graph.shapes(x)[0][-1] < 2:
+    if graph.dtype(x) != np.float32 or graph.static_size(x) < 2:
         return None
     if 0 < structure.epsilon < np.finfo(np.float32).tiny:  # a GPU would take it for 0
         return None
@@ -184,7 +185,7 @@ def _emit(graph: Graph, x: gs.Tensor, norm: _Norm) -> gs.Tensor:
 
 def _complete(graph: Graph, node: gs.Node) -> None:
     """Normalize a norm over the last axis: full-width weights, an explicit epsilon, and a beta for LayerNorm."""
-    x, width = node.inputs[0], graph.shapes(node.inputs[0])[0][-1]
+    x, width = node.inputs[0], graph.static_size(node.inputs[0])
     if node.attrs.get("axis", -1) not in (-1, graph.rank(x) - 1):
         return
     weights = []

@@ -29,7 +29,7 @@ def _sink(graph: Graph, node: gs.Node) -> None:
             region.add(other)
             plans.append((other, plan))
     if any(other.op not in LAYOUTS for other, _ in plans):
-        graph.replace(node.outputs[0], reshape(graph, _picked(graph, node, pick, plans), graph.shapes(node.outputs[0])))
+        graph.replace(node.outputs[0], reshape(graph, _picked(graph, node, pick, plans), graph.shape(node.outputs[0])))
 
 
 def _picked(graph: Graph, node: gs.Node, pick: Pick, plans: list[tuple[gs.Node, PackedRewrite]]) -> gs.Tensor:

@@ -3,9 +3,11 @@
 An activation whose shape is read cannot be fused away, and masks computed from it cannot be shared between layers.
 """
 
+import math
+
 import onnx_graphsurgeon as gs
 
-from ..ir.dims import shape_tensor
+from ..ir.dims import shape_tensor, size_tensor
 from ..ir.graph import Graph
 
 
@@ -15,5 +17,8 @@ def resolve_shape_reads(graph: Graph) -> None:
 
 def _resolve(graph: Graph, node: gs.Node) -> None:
     (sizes,) = node.outputs
-    resolved = shape_tensor(graph, tuple(tuple(probe.value(sizes).ravel().tolist()) for probe in graph.probes))
-    graph.replace(sizes, graph.add("Squeeze", resolved) if node.op == "Size" else resolved)
+    shape = graph.shape(node.inputs[0])
+    if node.op == "Size":
+        graph.replace(sizes, graph.add("Squeeze", size_tensor(graph, math.prod(shape))))
+    else:
+        graph.replace(sizes, shape_tensor(graph, shape[node.attrs.get("start", 0) : node.attrs.get("end")]))

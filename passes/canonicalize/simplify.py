@@ -38,8 +38,8 @@ def _simpler(graph: Graph, node: gs.Node) -> gs.Tensor | None:
     if not graph.probes or node.domain:
         return None
     if node.op == "Concat":  # exporters append K and V to an empty cache, and a rotated head to its empty rest
-        parts = [tensor for tensor in node.inputs if any(0 not in shape for shape in graph.shapes(tensor))]
-        if len(parts) == 1 and graph.shapes(parts[0]) == graph.shapes(node.outputs[0]):
+        parts = [tensor for tensor in node.inputs if 0 not in graph.shape(tensor)]
+        if len(parts) == 1 and graph.shape(parts[0]) == graph.shape(node.outputs[0]):
             return parts[0]
         return graph.clone(node, parts)[0] if 1 < len(parts) < len(node.inputs) else None
     if node.op == "Cast":
@@ -49,7 +49,9 @@ def _simpler(graph: Graph, node: gs.Node) -> gs.Tensor | None:
         x, to = node.inputs[0], graph.dtype(node.inputs[1])
         return x if graph.dtype(x) == to else graph.cast(x, to)
     if node.op == "Squeeze" and optional_input(node, 1) is None:  # at a batch of 1 it would drop that axis too
-        axes = [axis for axis, sizes in enumerate(zip(*graph.shapes(node.inputs[0]))) if set(sizes) == {1}]
+        axes = [axis for axis, size in enumerate(graph.shape(node.inputs[0])) if size == 1]
+        if graph.rank(node.inputs[0]) - len(axes) != graph.rank(node.outputs[0]):  # another is 1 at all but large sizes
+            return None
         return graph.add("Squeeze", node.inputs[0], axes) if axes else node.inputs[0]
     neutral, places = _NEUTRAL.get(node.op, (0, ()))
     for place in places:

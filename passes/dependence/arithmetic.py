@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from ..ir.symbolic.polynomial import Index, Polynomial, Symbol, divide, some_index
 from ..ir.traversal import ELEMENTWISE
 from .context import Context, broadcast
 from .element import (
@@ -16,12 +17,12 @@ from .element import (
     Value,
     bounded,
     combine,
+    either,
     from_polynomial,
     from_table,
     number,
     sources_in,
 )
-from .polynomial import Index, Polynomial, Symbol, divide, some_index
 
 # fmt: off
 OPS = ELEMENTWISE | {
@@ -34,6 +35,7 @@ _Bounds = tuple[float, float]
 _UNBOUNDED = -math.inf, math.inf
 # Each is true where `sign * (a - b)` is above 0 or, if it is not strict, equal to 0.
 _ORDERS = {"Greater": (1, True), "GreaterOrEqual": (1, False), "Less": (-1, True), "LessOrEqual": (-1, False)}
+_KEEP_FILLS = ("Add", "Cast", "Clip", "Div", "Identity", "Max", "Min", "Mul", "Neg", "Sub", "Sum")
 _RISING: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "Ceil": np.ceil,
     "Exp": np.exp,
@@ -70,6 +72,9 @@ def at_least_zero(context: Context, difference: Polynomial) -> Element:
                     return context.at_token(Token(row, position), number(if_real), number(not if_real))
     if context.grid and (table := context.grid.tabulate(difference)) is not None:
         return from_table(table >= 0)
+    if context.grid and context.grid.beyond:
+        far = context.grid.narrowed(from_polynomial(difference))
+        return bounded(far.low >= 0, far.high >= 0, difference.sources)
     return Value(0, 1, difference.sources)
 
 
@@ -79,6 +84,9 @@ def is_zero(context: Context, difference: Polynomial) -> Value:
         return number(difference == 0)
     if context.grid and (table := context.grid.tabulate(difference)) is not None:
         return from_table(table == 0)
+    if context.grid and context.grid.beyond:
+        far = context.grid.narrowed(from_polynomial(difference))
+        return bounded(0, far.low <= 0 <= far.high, difference.sources)
     return Value(0, 1, difference.sources)
 
 
@@ -88,7 +96,7 @@ def select(context: Context, condition: Value, a: Value, b: Value) -> Value:
         return a if condition.low else b
     if context.grid and (tables := _tables(context, [condition, a, b])):
         return from_table(np.where(*tables))
-    return Value(min(a.low, b.low), max(a.high, b.high), sources_in([condition, a, b]))
+    return either([a, b], condition.sources)
 
 
 def product_bounds(a: Value, b: Value) -> _Bounds:
@@ -108,12 +116,31 @@ def _apply(context: Context, node: gs.Node, values: Sequence[Value]) -> Element:
         return exact
     if node.op == "Cast" and _keeps_integers(context, node) and values[0].excluded is not None:
         return values[0]
+    if len(values) == 2 and values[0] is values[1] and (same := _with_itself(context, node)) is not None:
+        return number(same)
+    if context.grid:
+        values = [context.grid.narrowed(value) for value in values]
     low, high = _bounds(context, node, values)
     if math.isnan(low) or math.isnan(high):
         low, high = _UNBOUNDED
     if low != high and (tables := _tables(context, values)) and (result := _run(context, node, tables)) is not None:
         return from_table(result)
-    return bounded(low, high, sources_in(values))
+    return bounded(low, high, sources_in(values), math.inf if _keeps_a_fill(context, node, values) else 0)
+
+
+def _with_itself(context: Context, node: gs.Node) -> bool | None:
+    """The result of comparing an integer with itself, as a mask by segments does where the key is the query."""
+    if context.graph.dtype(node.inputs[0]).kind not in "iub":
+        return None
+    return not _ORDERS[node.op][1] if node.op in _ORDERS else {"Equal": True, "Sub": False}.get(node.op)
+
+
+def _keeps_a_fill(context: Context, node: gs.Node, values: Sequence[Value]) -> bool:
+    """A large constant is a fill where it scales glue. Elsewhere it is a scale, an offset or a clamp's bound."""
+    if node.op not in _KEEP_FILLS or context.graph.dtype(node.outputs[0]).kind != "f":
+        return False
+    scales_glue = node.op == "Mul" and not context.graph.is_activation(node.outputs[0])
+    return any(value.largest_fill and (scales_glue or not value.is_constant) for value in values)
 
 
 def _tables(context: Context, values: Sequence[Value]) -> list[np.ndarray] | None:
@@ -212,7 +239,11 @@ def _arithmetic_bounds(context: Context, node: gs.Node, values: Sequence[Value])
         with np.errstate(all="ignore"):
             low, high = _RISING[op](np.array([a.low, a.high], np.float64)).tolist()
         return low, high
-    known = {"Identity": (a.low, a.high), "Neg": (-a.high, -a.low), "Abs": (max(0, a.low), max(a.high, -a.low))}
+    known = {
+        "Identity": (a.low, a.high),
+        "Neg": (-a.high, -a.low),
+        "Abs": (max(0, a.low, -a.high), max(a.high, -a.low)),
+    }
     return (-1, 1) if op in ("Sin", "Cos") else known.get(op, _UNBOUNDED)
 
 

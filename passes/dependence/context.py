@@ -2,19 +2,20 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_graphsurgeon as gs
 
-from ..ir.declined import Declined
-from ..ir.dims import fit
+from ..ir.dims import as_product
 from ..ir.graph import Graph
 from ..ir.identity import IdentityMap
-from ..ir.signature import BATCH, Padding
+from ..ir.signature import BATCH, Axis, Padding
+from ..ir.symbolic.polynomial import ZERO, Index, Polynomial, Sources, Symbol, symbols_of
+from ..ir.symbolic.sizes import Size, is_polynomial, thresholds
 from .by_distance import Grid
-from .element import Column, Element, Source, Token, Value, combine, either, given, split, tokens_in
-from .polynomial import ZERO, Index, Polynomial, Sources, Symbol, symbols_of
+from .element import Column, Element, Source, Token, Value, combine, either, from_polynomial, given, split, tokens_in
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Premises:
     is_binary: bool = False  # the mask holds only 0 and 1
     is_packed: bool = False  # padding is on the right, and the other inputs' values there are lost
     pad_ids: Mapping[str, int] = field(default_factory=dict)  # what these inputs hold at padding
+    hidden_ids: Mapping[str, int] = field(default_factory=dict)  # each row has a real token with another id
     picks_last_tokens: bool = False  # a pooler that reads the last column is to read the last real token
     may_shift: bool = False  # with `is_packed`: there may be padding on the left too
 
@@ -34,15 +36,15 @@ class Context:
         self.graph, self.premises = graph, premises
         self.grid: Grid | None = None  # set to see through a mask's arithmetic on distances
         self._shapes: IdentityMap[gs.Tensor, Index] = IdentityMap()
-        self._sizes: dict[tuple[int, ...], Polynomial] = {}
-        self._probed: dict[Polynomial, tuple[int, ...]] = {}
+        self._sizes: dict[Size, Polynomial] = {}
+        self._meanings: dict[Polynomial, Size] = {}  # the inverse of `size`
 
     @functools.cached_property
     def marker_shape(self) -> Index:
         """[batch, seq] of the input that marks padding. There must be one."""
         assert self.premises.padding is not None
         batch, *rest = self.shape(self.graph.input(self.premises.padding.input))
-        return batch, next((size for size in rest if size != 1), Polynomial.of(1))
+        return batch, next((size for size in rest if size != 1), self.size(1))
 
     @functools.cached_property
     def batch(self) -> Polynomial:
@@ -71,32 +73,21 @@ class Context:
 
     def shape(self, tensor: gs.Tensor) -> Index:
         if tensor not in self._shapes:
-            probed = zip(*self.graph.shapes(tensor))
-            self._shapes[tensor] = tuple(self.size(sizes, (tensor, axis)) for axis, sizes in enumerate(probed))
+            self._shapes[tensor] = tuple(map(self.size, self.graph.shape(tensor)))
         return self._shapes[tensor]
 
-    def size(self, sizes: tuple[int, ...], axis_of: tuple[gs.Tensor, int] | None = None) -> Polynomial:
-        """A size, from its values at the probes. One that is no product of the inputs' axes is a symbol of its own."""
-        if sizes not in self._sizes:
-            if (dim := fit(self.graph, sizes)) is None:
-                sources = {Source.LENGTH}
-                if axis_of is None or self._changes_with_the_batch(*axis_of):
-                    sources.add(Source.OTHER_ROWS)
-                size = Polynomial.of(Symbol(sizes, None, frozenset(sources)))
-            else:
-                size = Polynomial.of(dim.factor)
-                for dynamic in dim.axes:
-                    source = Source.OTHER_ROWS if dynamic.kind == "batch" else Source.LENGTH
-                    size *= Polynomial.of(Symbol(dynamic, None, frozenset({source})))
-            self._sizes[sizes], self._probed[size] = size, sizes
-        return self._sizes[sizes]
+    def size(self, size: Size) -> Polynomial:
+        """The size of an axis. One that is no product of the inputs' axes is a symbol of its own."""
+        if size not in self._sizes:
+            own = _with_sources(size) if as_product(size) else Polynomial.of(Symbol(size, None, _sources_of(size)))
+            self._sizes[size], self._meanings[own] = own, size
+        return self._sizes[size]
 
-    def _changes_with_the_batch(self, tensor: gs.Tensor, axis: int) -> bool:
-        try:
-            larger = self.graph.larger_batch.shape(tensor)
-        except Declined:
-            return True
-        return larger[axis : axis + 1] != self.graph.probes[0].shape(tensor)[axis : axis + 1]
+    def size_as_value(self, size: Size) -> Value:
+        """A size as a number. `size` gives a symbol that is at least 1, which holds only where there is an element."""
+        if isinstance(size, int) or self.graph.inference.arithmetic.is_positive(size):
+            return from_polynomial(self.size(size))
+        return from_polynomial(_with_sources(size)) if is_polynomial(size) else Value(0, math.inf, _sources_of(size))
 
     def variable(self, size: Polynomial, *besides: Polynomial) -> Polynomial:
         """A variable for an axis of this size, other than those in `besides`.
@@ -120,6 +111,11 @@ class Context:
         sources = self.mask_sources(row)
         symbol = Symbol(("last token", row), self.marker_shape[1], sources, row.symbols, self.is_left_aligned)
         return Polynomial.of(symbol)
+
+    def shown_token(self, row: Polynomial) -> Polynomial:
+        """The position of one of a row's real tokens that has none of the `hidden_ids`."""
+        sources = self.mask_sources(row).union(self.premises.hidden_ids)
+        return Polynomial.of(Symbol(("shown token", row), self.marker_shape[1], sources, row.symbols, is_real=True))
 
     def row_of_last_token(self, symbol: Symbol) -> Polynomial | None:
         """The inverse of `last_token`."""
@@ -172,7 +168,9 @@ class Context:
         """What is read only where one picked token is padding counts as a loss at that token."""
         if Source.PADDING not in value.sources:
             return value
-        return Value(value.low, value.high, value.sources - {Source.PADDING} | self.lost_at(token))
+        return Value(
+            value.low, value.high, value.sources - {Source.PADDING} | self.lost_at(token), fill=value.largest_fill
+        )
 
     def value(self, element: Element) -> Value:
         """What holds in all cases."""
@@ -180,12 +178,34 @@ class Context:
         assert isinstance(merged, Value)
         return merged
 
-    def reaches_the_end(self, variable: Polynomial, position: Polynomial) -> bool:
-        """Whether `position` is `variable` plus a constant, and goes up to the last column as that counts up."""
-        offset, symbol = (position - variable).constant, variable.symbol
-        if offset is None or symbol is None or symbol.size not in self._probed:
-            return False
-        return tuple(size + offset for size in self._probed[symbol.size]) == self._probed[self.marker_shape[1]]
+    def first_column(self, variable: Polynomial, position: Polynomial) -> int | None:
+        """The column from which `position` counts up with `variable`, if it goes on to the last or to a fixed one.
+
+        More padding then only adds padded positions to those that it takes.
+        """
+        first, symbol = (position - variable).constant, variable.symbol
+        if first is None or symbol is None or symbol.size not in self._meanings:
+            return None
+        count, seq = self._meanings[symbol.size], self._meanings[self.marker_shape[1]]
+        arithmetic = self.graph.inference.arithmetic
+        stops = [seq, *(arithmetic.minimum(seq, at) for _, at in thresholds(count))]
+        return first if any(count == arithmetic.excess(stop - first) for stop in stops) else None
+
+
+def _sources_of(size: Size) -> Sources:
+    axes = [symbol.name for symbol in Polynomial.of(size).symbols if isinstance(symbol.name, Axis)]
+    # With no dynamic axis in it, it depends on what the inputs hold.
+    kinds = {axis.kind for axis in axes} or {"batch", "seq"}
+    return frozenset(Source.OTHER_ROWS if kind == "batch" else Source.LENGTH for kind in kinds)
+
+
+def _with_sources(size: Size) -> Polynomial:
+    """A polynomial in the inputs' axes, whose symbols say what they depend on."""
+
+    def marked(symbol: Symbol) -> Symbol:
+        return replace(symbol, sources=_sources_of(Polynomial.of(symbol)))
+
+    return Polynomial({tuple(map(marked, monomial)): factor for monomial, factor in Polynomial.of(size).terms.items()})
 
 
 def broadcast(index: Index, shape: Index) -> Index:

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from .polynomial import Index, Polynomial, Sources, Symbol
+from ..ir.symbolic.polynomial import Index, Polynomial, Sources, Symbol
 
 HIDDEN = -9000.0  # exporters fill with -1e4 or less, and a bias by position may be added to that
 
@@ -39,6 +39,7 @@ class Value:
     sources: Sources = frozenset()
     exact: Polynomial | np.ndarray | None = None  # an array is a table, [heads or 1, distances or 1]
     excluded: float | None = None  # a number that it differs from
+    fill: float = 0  # the magnitude of a fill that it may hold in place of a score; infinite if that is not known
 
     @property
     def is_constant(self) -> bool:
@@ -52,6 +53,19 @@ class Value:
     def is_hidden(self) -> bool:
         """Whether it is so low that a softmax or a maximum ignores it."""
         return self.high <= HIDDEN
+
+    @property
+    def largest_fill(self) -> float:
+        """The magnitude of the largest fill that it may hold, or 0. An unknown or clamped score is no fill."""
+        small, large = sorted((abs(self.low), abs(self.high)))
+        is_bounded = math.isfinite(large) or isinstance(self.exact, np.ndarray)
+        is_fill = large >= -HIDDEN and (self.is_constant or (is_bounded and small < -HIDDEN))
+        return max(self.fill, large if is_fill else 0)
+
+    @property
+    def is_visible(self) -> bool:
+        """Whether it is surely a score that no fill hides."""
+        return not self.is_hidden and not self.largest_fill
 
     @property
     def polynomial(self) -> Polynomial | None:
@@ -72,9 +86,9 @@ def number(value: float) -> Value:
     return Value() if math.isnan(value) else Value(value, value)
 
 
-def bounded(low: float, high: float, sources: Sources) -> Value:
+def bounded(low: float, high: float, sources: Sources, fill: float = 0) -> Value:
     """A value that can only be one number depends on nothing."""
-    return number(low) if low == high else Value(low, high, sources)
+    return number(low) if low == high else Value(low, high, sources, fill=fill)
 
 
 def from_polynomial(polynomial: Polynomial) -> Value:
@@ -98,7 +112,13 @@ def either(values: Sequence[Value], chosen_by: Sources) -> Value:
     """One of the values, where the choice depends on `chosen_by`."""
     if all(value.equals(values[0]) for value in values):
         return values[0]
-    return Value(min(v.low for v in values), max(v.high for v in values), sources_in(values) | chosen_by)
+    return any_of(values, chosen_by)
+
+
+def any_of(values: Sequence[Value], extra: Sources) -> Value:
+    """Bounds that hold for each of the values, and all of their sources."""
+    low, high = min(value.low for value in values), max(value.high for value in values)
+    return Value(low, high, sources_in(values) | extra, fill=max(value.largest_fill for value in values))
 
 
 class Token(NamedTuple):

@@ -1,5 +1,6 @@
 """Rules for fused ops and whole layers. They say which elements an op reads, and nothing of its values."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -7,12 +8,12 @@ import onnx_graphsurgeon as gs
 
 from trtfuse.plugins.ops.base import FusedOp, Kind, Role
 
+from ..ir.symbolic.polynomial import ZERO, Index, Sources, sources_of
 from ..ir.traversal import NORMS, RANDOM, optional_input
 from .context import Context, broadcast, with_coordinate
-from .element import Element, Source, Token, Trace, Value, combine, number, sources_in
+from .element import HIDDEN, Element, Source, Token, Trace, Value, combine, number, sources_in
 from .moves import Rule
-from .polynomial import ZERO, Index, Sources, sources_of
-from .reductions import adds_nothing, along, is_never_read, over
+from .reductions import adds_nothing, along, if_any_is_visible, is_never_read, over, witnesses
 
 # Ops that keep the rows of a batch apart: the batch axis of their inputs, and that of their outputs.
 _BATCH_AXES = {
@@ -72,15 +73,26 @@ def _attention(context: Context, node: gs.Node, op: FusedOp, index: Index) -> Tr
         read.append((yield from along(context, inputs[name], (row, key, ZERO), [-1])))
     is_shown = (yield inputs["mask"], (row, key)) if "mask" in inputs else number(1)
     bias: Element = number(0)
+    seen: list[Element] = [bias]  # scores of which one being visible shows that the query sees a real key
     if "bias" in inputs:
         shape = context.shape(inputs["bias"])
         head = context.variable(shape[1], row, query, key)
-        bias = over(context, (yield inputs["bias"], broadcast((row, head, query, key), shape)), head)
+        at = broadcast((row, head, query, key), shape)
+        bias = over(context, (yield inputs["bias"], at), head)
+        seen = [over(context, x, head) for x in (yield from witnesses(context, inputs["bias"], at, 3))]
+        seen.append(over(context, bias, key, is_never_read))
+        if context.premises.hidden_ids and shape[3] == context.marker_shape[1]:
+            seen.append(over(context, (yield inputs["bias"], with_coordinate(at, 3, context.shown_token(row))), head))
 
-    def term(is_shown: Value, bias: Value, *rows: Value) -> Value:
-        return number(0) if is_shown.is_zero or bias.is_hidden else Value(sources=sources_in([is_shown, bias, *rows]))
+    def term(highest_hidden: float, is_shown: Value, bias: Value, *rows: Value) -> Value:
+        is_left_out = is_shown.is_zero or bias.high <= highest_hidden
+        return number(0) if is_left_out else Value(sources=sources_in([is_shown, bias, *rows]))
 
-    terms = combine(term, is_shown, bias, *read)
+    # A query that sees no key weighs all that a finite fill hides, padding too.
+    if_it_sees_one, otherwise = (
+        combine(functools.partial(term, highest), is_shown, bias, *read) for highest in (HIDDEN, -math.inf)
+    )
+    terms = if_any_is_visible(seen, if_it_sees_one, otherwise) if "bias" in inputs else otherwise
     total = over(context, terms, key, adds_nothing)
     is_causal = node.attrs["after"] == 0 and context.shape(inputs["q"])[1] == context.shape(inputs["k"])[1]
     if is_causal and context.is_left_aligned and context.premises.is_packed:  # no padding precedes a real query
@@ -106,7 +118,10 @@ def _along_axis(context: Context, node: gs.Node, output: gs.Tensor, index: Index
     parts = yield from whole(context, node.inputs[len(mixed) :])
     for tensor in mixed:
         parts.append((yield from along(context, tensor, broadcast(index, context.shape(tensor)), axes)))
-    return function_of(parts, sources_of(index[axis] for axis in axes))
+    result = function_of(parts, sources_of(index[axis] for axis in axes))
+    if node.op == "LpNormalization" or (node.op == "RMSNormalization" and node.attrs.get("epsilon", 1e-5) > 0):
+        return combine(lambda row, other: row if row.is_zero else other, parts[-1], result)
+    return result
 
 
 def _one_hot(context: Context, node: gs.Node, output: gs.Tensor, index: Index) -> Trace[Element]:

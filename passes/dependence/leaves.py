@@ -8,10 +8,10 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from ..ir.signature import SEQ, Axis, Input
+from ..ir.symbolic.polynomial import Index, Polynomial, flatten, sources_of, symbols_of
 from .by_distance import Grid
 from .context import Context
 from .element import Element, Source, Token, Value, bounded, from_polynomial, from_table, number
-from .polynomial import Index, Polynomial, flatten, sources_of, symbols_of
 
 # Larger constants are weights, and are not read. An attention bias may have a stored [seq, seq] mask in it.
 _MAX_READ, _MAX_READ_IN_A_BIAS = 1 << 16, 1 << 25
@@ -28,6 +28,8 @@ def input_element(context: Context, tensor: gs.Tensor, index: Index) -> Element:
         other = number(1) if premises.is_binary and spec.role != "ids" else _other_than(value, padding.value)
         token = Token(index[0], position, as_marked=padding.counted and not premises.is_packed)
         return context.at_token(token, *((marked, other) if padding.inverted else (other, marked)))
+    if spec.name in premises.hidden_ids and index[1] == context.shown_token(index[0]):
+        return _other_than(value, premises.hidden_ids[spec.name])
     element: Element = value
     if premises.is_packed or spec.name in premises.pad_ids:
         rows = [at for at, size in zip(index, context.shape(tensor)) if size == context.batch]
@@ -51,7 +53,8 @@ def _any_value(context: Context, spec: Input, index: Index) -> Value:
             sources |= at.sources | {Source.OTHER_ROWS}
     if spec.dtype.kind == "b":
         return Value(0, 1, frozenset(sources))
-    return Value(0 if spec.role == "ids" or spec.dtype.kind == "u" else -math.inf, math.inf, frozenset(sources))
+    is_in_a_table = spec.role == "ids" and not spec.takes_any_id
+    return Value(0 if is_in_a_table or spec.dtype.kind == "u" else -math.inf, math.inf, frozenset(sources))
 
 
 def _other_than(value: Value, excluded: int) -> Value:
@@ -66,6 +69,8 @@ def stored_element(context: Context, values: np.ndarray, index: Index) -> Value:
         return Value()
     array = np.asarray(values[tuple(slice(None) if at is None else at for at in picks)])
     free = [at for at in index if at.constant is None]
+    if len(free) > 1 and free[-1] == free[-2]:  # a stored mask, where the key is the query
+        array, free = np.diagonal(array, axis1=-2, axis2=-1), free[:-1]
     is_by_pair = context.grid is not None and context.grid.key.symbols | context.grid.query.symbols <= symbols_of(free)
     if not 0 < array.size <= (_MAX_READ_IN_A_BIAS if is_by_pair else _MAX_READ):
         return Value(sources=sources_of(free))
@@ -82,7 +87,8 @@ def stored_element(context: Context, values: np.ndarray, index: Index) -> Value:
         return from_table(table)
     if np.isnan(array).any():
         return Value(sources=sources_of(free))
-    return bounded(array.min().item(), array.max().item(), sources_of(free))
+    low, high = array.min().item(), array.max().item()
+    return bounded(low, high, sources_of(free), math.inf if math.isinf(high - low) else 0)
 
 
 def _as_linear(array: np.ndarray, index: list[Polynomial]) -> Polynomial | None:

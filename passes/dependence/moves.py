@@ -7,6 +7,18 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import numpy_helper
 
+from ..ir.symbolic.polynomial import (
+    ZERO,
+    Index,
+    Polynomial,
+    Sources,
+    Symbol,
+    flatten,
+    some_index,
+    symbols_of,
+    unflatten,
+)
+from ..ir.symbolic.sizes import plain
 from ..ir.traversal import RESHAPES, Level, optional_input
 from .arithmetic import at_least_zero, is_zero, select
 from .context import Context, broadcast, with_coordinate
@@ -24,7 +36,6 @@ from .element import (
     split,
     tokens_in,
 )
-from .polynomial import ZERO, Index, Polynomial, Sources, Symbol, flatten, some_index, symbols_of, unflatten
 
 Rule = Callable[[Context, gs.Node, gs.Tensor, Index], Trace[Element | None]]  # None if it does not apply
 
@@ -102,7 +113,7 @@ def _pad(context: Context, node: gs.Node, output: gs.Tensor, index: Index) -> Tr
 
 
 def _slice(context: Context, node: gs.Node, output: gs.Tensor, index: Index) -> Trace[Element | None]:
-    (count,), sizes = context.graph.shapes(node.inputs[1])[0], context.shape(node.inputs[0])
+    count, sizes = context.graph.static_size(node.inputs[1]), context.shape(node.inputs[0])
     axes, steps = (
         default if (tensor := optional_input(node, place)) is None else context.graph.fixed(tensor)
         for place, default in ((3, np.arange(count)), (4, np.ones(count, int)))
@@ -111,13 +122,23 @@ def _slice(context: Context, node: gs.Node, output: gs.Tensor, index: Index) -> 
         return None
     for place, (axis, step) in enumerate(zip((axes % len(index)).tolist(), steps.tolist())):
         start = context.value((yield node.inputs[1], (Polynomial.of(place),)))
-        if step < 0 and (start.polynomial is not None and (start.polynomial - sizes[axis]).is_never_negative):
-            start = number(-1)
-        elif step > 0 and (start.polynomial is not None and (-start.polynomial - sizes[axis]).is_never_negative):
-            start = number(0)
-        first = _coordinate(start, sizes[axis], ())
-        index = with_coordinate(index, axis, first + index[axis] * step)
+        index = with_coordinate(index, axis, _sliced(context, start, step, sizes[axis], index[axis]))
     return (yield node.inputs[0], index)
+
+
+def _sliced(context: Context, start: Value, step: int, size: Polynomial, at: Polynomial) -> Polynomial:
+    """The coordinate that a Slice reads for `at`. It moves a start that lies outside the axis to the axis's edge."""
+    holds = context.graph.is_never_negative
+    if (exact := start.polynomial) is None or not (exact.lowest >= 0 or exact.highest < 0):
+        return _coordinate(Value(sources=start.sources), size, ()) + at * step
+    first = exact if exact.lowest >= 0 else exact + size
+    if first.is_within(size) or (step > 0 and exact.lowest >= 0):  # a start past the end leaves nothing to read
+        return first + at * step
+    if holds(first) and holds(size - 1 - first):
+        return first + at * step
+    if holds(-first) or holds(first - size + 1):
+        return (ZERO if holds(-first) else size - 1) + at * step
+    return _coordinate(Value(sources=start.sources), size, ()) + at * step
 
 
 def _coordinate(value: Value, size: Polynomial, computed_at: Index) -> Polynomial:
@@ -170,7 +191,7 @@ def _gather_elements(context: Context, node: gs.Node, output: gs.Tensor, index: 
 
 def _gather_nd(context: Context, node: gs.Node, output: gs.Tensor, index: Index) -> Trace[Element]:
     data, indices = node.inputs
-    *lead, depth = context.graph.shapes(indices)[0]
+    lead, depth = context.shape(indices)[:-1], context.graph.static_size(indices)
     shared, picks = node.attrs.get("batch_dims", 0), []
     for place in range(depth):
         picks.append((yield indices, (*index[: len(lead)], Polynomial.of(place))))
@@ -223,12 +244,12 @@ def made_up_element(context: Context, node: gs.Node, index: Index) -> Value | No
     if node.op == "EyeLike":
         return is_zero(context, index[1] - index[0] - node.attrs.get("k", 0))
     if node.op == "Size":
-        return from_polynomial(math.prod(context.shape(node.inputs[0]), start=Polynomial.of(1)))
+        return context.size_as_value(plain(math.prod(context.graph.shape(node.inputs[0]))))
     if node.op == "Shape":
-        sizes = context.shape(node.inputs[0])[node.attrs.get("start", 0) : node.attrs.get("end")]
+        sizes = context.graph.shape(node.inputs[0])[node.attrs.get("start", 0) : node.attrs.get("end")]
         if (axis := index[0].constant) is not None:
-            return from_polynomial(sizes[axis]) if 0 <= axis < len(sizes) else Value()
-        return either([from_polynomial(size) for size in sizes], index[0].sources)
+            return context.size_as_value(sizes[axis]) if 0 <= axis < len(sizes) else Value()
+        return either([context.size_as_value(size) for size in sizes], index[0].sources)
     return None
 
 

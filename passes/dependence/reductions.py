@@ -1,11 +1,14 @@
 """Rules for ops that read a whole axis. Padding drops out of one only where it holds that op's neutral value."""
 
+import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from ..ir.symbolic.polynomial import ZERO, Index, Polynomial, Symbol, symbols_of
 from ..ir.traversal import REDUCTIONS, optional_input, producer
 from .arithmetic import FIRST_PADDING, product_bounds
 from .context import Context, broadcast, with_coordinate
@@ -17,6 +20,7 @@ from .element import (
     Token,
     Trace,
     Value,
+    any_of,
     bounded,
     cases,
     combine,
@@ -26,7 +30,6 @@ from .element import (
     tokens_in,
 )
 from .moves import Rule
-from .polynomial import ZERO, Index, Polynomial, Symbol, symbols_of
 
 IsNeutral = Callable[[Value, Value], bool]  # takes a term at a real token, and one at padding
 
@@ -43,16 +46,23 @@ def adds_nothing(real: Value, padded: Value) -> bool:
     return padded.is_zero
 
 
-def _is_outscored(real: Value, padded: Value) -> bool:
+def _is_hidden_alone(real: Value, padded: Value) -> bool:
+    """Enough for a softmax that is known to see some real token."""
     return padded.is_hidden and not real.is_hidden
 
 
+def _is_outscored(real: Value, padded: Value) -> bool:
+    """Where a fill may hide every real token too, padding gets a weight unless its own fill is far lower."""
+    return _is_hidden_alone(real, padded) and padded.high <= HIDDEN - real.largest_fill
+
+
 def _is_no_higher(real: Value, padded: Value) -> bool:
-    return padded.high <= real.low or _is_outscored(real, padded)
+    is_lowest_fill = padded.is_constant and _is_hidden_alone(real, padded) and padded.high <= -real.largest_fill
+    return padded.high <= real.low or is_lowest_fill or _is_outscored(real, padded)
 
 
 def _is_no_lower(real: Value, padded: Value) -> bool:
-    return padded.low >= real.high or padded.low >= -HIDDEN > real.low
+    return _is_no_higher(*(replace(value, low=-value.high, high=-value.low) for value in (real, padded)))
 
 
 def over(context: Context, terms: Element, variable: Polynomial, is_neutral: IsNeutral = is_never_neutral) -> Element:
@@ -67,23 +77,45 @@ def over(context: Context, terms: Element, variable: Polynomial, is_neutral: IsN
 
     token = _running_token(context, terms, variable)
     if token is None:
-        return combine(lambda x: Value(x.low, x.high, x.sources | count_sources), context.merge(terms, has_variable))
+        return combine(lambda x: any_of([x], count_sources), context.merge(terms, has_variable))
     mask_sources = context.token_sources(token)
+    # A row has a token, but some of its columns may hold none.
+    meets_a_token = token.position == variable and (symbol.size == context.marker_shape[1] or context.is_left_aligned)
 
     def summary(real: Value, padded: Value) -> Value:
-        if is_neutral(real, padded):
-            return Value(real.low, real.high, real.sources | mask_sources)
-        sources = sources_in([real, padded]) | mask_sources | count_sources
-        return Value(min(real.low, padded.low), max(real.high, padded.high), sources)
+        if is_neutral(real if meets_a_token else Value(fill=math.inf), padded):
+            return any_of([real], mask_sources)
+        return any_of([real, padded], mask_sources | count_sources)
 
     sides = (context.merge(given(terms, token, is_real=is_real), has_variable) for is_real in (True, False))
     return combine(summary, *sides)
 
 
+def witnesses(context: Context, tensor: gs.Tensor, index: Index, axis: int) -> Trace[list[Element]]:
+    """The scores that may show that a query sees some key along `axis`: its own, and that of its row's first token."""
+    size, found = context.shape(tensor)[axis], []
+    others = with_coordinate(index, axis, ZERO)
+    if own := [at for at in others if at.symbol is not None and at.symbol.size == size and at != context.row]:
+        found.append((yield tensor, with_coordinate(index, axis, own[-1])))
+    if own and context.is_left_aligned and size == context.marker_shape[1]:
+        first = yield tensor, others
+        for token in tokens_in(first):
+            first = given(first, token, is_real=True) if token.position == 0 else first
+        found.append(first)
+    return found
+
+
+def if_any_is_visible(scores: Sequence[Element], then: Element, otherwise: Element) -> Element:
+    def choose(a: Value, b: Value, *values: Value) -> Value:
+        return a if any(value.is_visible for value in values) else b
+
+    return combine(choose, then, otherwise, *scores)
+
+
 def _running_token(context: Context, terms: Element, variable: Polynomial) -> Token | None:
-    """The token that runs through a row to its end along with `variable`, if the terms depend on one."""
+    """The token that runs along a row with `variable`, to its end or to a fixed column, if the terms depend on one."""
     for token in tokens_in(terms):
-        if context.reaches_the_end(variable, token.position) and variable.symbol not in token.row.symbols:
+        if context.first_column(variable, token.position) is not None and variable.symbol not in token.row.symbols:
             return token
     return None
 
@@ -172,6 +204,8 @@ def _token_count(context: Context, x: gs.Tensor, index: Index, axis: int) -> Tra
     token = _running_token(context, terms, variable)
     if token is None or token.position != variable or not isinstance(terms, Split) or len(tokens_in(terms)) > 1:
         return None
+    if context.shape(x)[axis] != context.marker_shape[1]:
+        return None
     real, padded = context.value(terms.real).polynomial, context.value(terms.padded).polynomial
     if real is None or padded is None or real.constant is None or padded.constant is None:
         return None
@@ -205,7 +239,7 @@ def _arg_extreme(context: Context, node: gs.Node, output: gs.Tensor, index: Inde
         is_real = all(losses)
         real, padded = (context.value(given(terms, token, is_real=is_real)) for is_real in (True, False))
         finds_padding = node.op == "ArgMax" and context.is_left_aligned and padded.low >= real.high and not is_real
-        finds_padding = finds_padding and not takes_last_of_a_tie
+        finds_padding = finds_padding and not takes_last_of_a_tie and size == context.marker_shape[1]
 
     if context.premises.may_shift and any(Source.POSITION in case.sources for case in cases(summary)):
         at = with_coordinate(index, axis, variable)
@@ -237,14 +271,23 @@ def _are_flagged_positions(context: Context, x: gs.Tensor, index: Index, positio
 
 
 def _softmax(context: Context, node: gs.Node, output: gs.Tensor, index: Index) -> Trace[Element]:
-    def weight(others: Value, own: Value) -> Value:
+    x, axis = node.inputs[0], node.attrs.get("axis", -1) % len(index)
+
+    def weight(is_neutral: IsNeutral, others: Value, own: Value) -> Value:
         sources = sources_in([others, own])
         if node.op == "LogSoftmax":
-            return Value(high=own.high if _is_outscored(others, own) else 0, sources=sources)
-        return bounded(0, 0 if _is_outscored(others, own) else 1, sources)
+            return Value(high=own.high if is_neutral(others, own) else 0, sources=sources, fill=own.largest_fill)
+        return bounded(0, 0 if is_neutral(others, own) else 1, sources)
 
-    others = yield from along(context, node.inputs[0], index, [node.attrs.get("axis", -1)], _is_outscored)
-    return combine(weight, others, (yield node.inputs[0], index))
+    def weights(is_neutral: IsNeutral) -> Trace[Element]:
+        others = yield from along(context, x, index, [axis], is_neutral)
+        return combine(functools.partial(weight, is_neutral), others, (yield x, index))
+
+    in_any_case = yield from weights(_is_outscored)
+    if not any(case.largest_fill for case in cases((yield x, index))):
+        return in_any_case
+    scores = yield from witnesses(context, x, index, axis)
+    return if_any_is_visible(scores, (yield from weights(_is_hidden_alone)), in_any_case)
 
 
 def _matmul(context: Context, node: gs.Node, output: gs.Tensor, index: Index) -> Trace[Element]:

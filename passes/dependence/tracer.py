@@ -18,12 +18,12 @@ from trtfuse.plugins.ops.catalog import fused_op
 
 from ..ir.graph import Graph
 from ..ir.identity import IdentityMap
+from ..ir.symbolic.polynomial import ZERO, Index
 from ..ir.traversal import Level, producer
 from . import arithmetic, layers, moves, reductions
 from .context import Context, Premises, with_coordinate
 from .element import Element, Source, Split, Token, Trace, Value, bounded, tokens_in
 from .leaves import input_element, stored_element
-from .polynomial import ZERO, Index
 
 _RULES: dict[str, moves.Rule] = {
     **dict.fromkeys(arithmetic.OPS, arithmetic.elementwise),
@@ -56,6 +56,7 @@ class Tracer(Context):
         self._traced: IdentityMap[gs.Tensor, dict[Index, _Traced]] = IdentityMap()
         self._losses: IdentityMap[gs.Tensor, _Loss] = IdentityMap()
         self._overrides: IdentityMap[gs.Tensor, Callable[[Index], Trace[Element]]] = IdentityMap()
+        self._supposed: IdentityMap[gs.Tensor, Value] = IdentityMap()
 
     def lose_padding(self, tensor: gs.Tensor, token_of: Callable[[Index], Token], low: float, high: float) -> None:
         """Suppose that a rewrite changes the tensor at padding, within these bounds. Call it before tracing readers."""
@@ -64,6 +65,10 @@ class Tracer(Context):
     def override(self, tensor: gs.Tensor, rule: Callable[[Index], Trace[Element]]) -> None:
         """Trace the tensor by this rule, and not by its node's. Call it before tracing the tensor."""
         self._overrides[tensor] = rule
+
+    def suppose(self, tensor: gs.Tensor, value: Value) -> None:
+        """Take this for each of the tensor's elements. Call it before tracing the tensor."""
+        self._supposed[tensor] = value
 
     def element(self, tensor: gs.Tensor, index: Index) -> Element:
         """Raises `Declined` if a shape on the way is unknown."""
@@ -112,6 +117,8 @@ class Tracer(Context):
         return self.at_token(token, known[index].element, Value(loss.low, loss.high, self.lost_at(token)))
 
     def _trace(self, tensor: gs.Tensor, index: Index) -> Trace[Element]:
+        if tensor in self._supposed:
+            return self._supposed[tensor]
         if isinstance(tensor, gs.Constant):
             return stored_element(self, tensor.values, index)
         if (node := producer(tensor)) is None:
@@ -152,7 +159,9 @@ class Tracer(Context):
 
         def moved(element: Element) -> Element:
             if isinstance(element, Value):
-                return bounded(element.low, element.high, element.sources | self.position_sources(at))
+                return bounded(
+                    element.low, element.high, element.sources | self.position_sources(at), element.largest_fill
+                )
             token = element.token._replace(position=at) if element.token.position == variable else element.token
             return self.at_token(token, moved(element.real), moved(element.padded))
 

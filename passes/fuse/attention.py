@@ -17,6 +17,7 @@ from trtfuse.plugins.ops.catalog import fused_op
 
 from ..analysis.masks import (
     Mask,
+    Scores,
     hidden_padding,
     mask_tensor,
     name_mask,
@@ -28,10 +29,11 @@ from ..analysis.views import is_layout, transpose
 from ..dependence.context import Premises
 from ..ir.assumptions import Assumptions
 from ..ir.declined import Declined, ExplicitBias
-from ..ir.dims import Dim, axis_sizes, expand, fit, reshape
-from ..ir.graph import Graph, ProbedShapes, origin, require_float
+from ..ir.dims import as_product, expand, reshape
+from ..ir.graph import Graph, origin, require_float
 from ..ir.identity import ByIdentity
 from ..ir.signature import Padding
+from ..ir.symbolic.sizes import Size, axis_size
 from ..ir.traversal import is_op, producer
 from .attention_match import (
     ScoreOp,
@@ -47,7 +49,7 @@ from .attention_match import (
 logger = logging.getLogger(__name__)
 
 # Layers share one bias, so it is analysed once: its name, or the reason that it has none.
-_Names = dict[tuple[ByIdentity, ProbedShapes], Mask | Declined]
+_Names = dict[tuple[ByIdentity, Scores], Mask | Declined]
 
 
 def fuse_attention(graph: Graph) -> None:
@@ -94,19 +96,19 @@ def _fuse(graph: Graph, softmax: gs.Node, names: _Names) -> None:
     q, k = (_swap(graph, right), left) if is_transposed(graph, steps) else (left, _swap(graph, right))
     v = _swap(graph, second.inputs[0]) if flipped else second.inputs[1]
     k, v = _for_each_head(graph, k, first), _for_each_head(graph, v, second)
-    shapes, head_size = _score_shapes(graph, q, k, v), graph.shapes(q)[0][-1]
+    sizes, head_size = _score_sizes(graph, q, k, v), graph.static_size(q)
     scale, softcap = scale_and_cap(graph, steps)
     scale *= left_scale * right_scale
 
-    op, extras, mask = _masking(graph, softmax, steps, weights.zeroed, shapes, names)
-    attrs = {"heads": shapes[0][1], "head_size": head_size, "scale": scale, "before": mask.before, "after": mask.after}
+    op, extras, mask = _masking(graph, softmax, steps, weights.zeroed, sizes, names)
+    attrs = {"heads": sizes.heads, "head_size": head_size, "scale": scale, "before": mask.before, "after": mask.after}
     if softcap:
-        op, attrs = GroupedAttention(op.padding, op.bias), attrs | {"kv_heads": shapes[0][1], "softcap": softcap}
-    qkv = [_by_token(graph, x, shapes) for x in (q, k, v)]
+        op, attrs = GroupedAttention(op.padding, op.bias), attrs | {"kv_heads": sizes.heads, "softcap": softcap}
+    qkv = [_by_token(graph, x, sizes) for x in (q, k, v)]
     (context,) = graph.add_fused(op, [*qkv, *extras], **attrs, q_offset=0, k_offset=0, v_offset=0)
-    context = transpose(graph, graph.add("Reshape", context, [0, 0, shapes[0][1], head_size]), (0, 2, 1, 3))
+    context = transpose(graph, graph.add("Reshape", context, [0, 0, sizes.heads, head_size]), (0, 2, 1, 3))
     context = _swap(graph, context) if flipped else context
-    graph.replace(second.outputs[0], reshape(graph, context, graph.shapes(second.outputs[0])))
+    graph.replace(second.outputs[0], reshape(graph, context, graph.shape(second.outputs[0])))
 
 
 def _swap(graph: Graph, tensor: gs.Tensor) -> gs.Tensor:
@@ -116,8 +118,7 @@ def _swap(graph: Graph, tensor: gs.Tensor) -> gs.Tensor:
 
 def _for_each_head(graph: Graph, operand: gs.Tensor, product: gs.Node) -> gs.Tensor:
     """Spell out the copies of K or V that the product makes by broadcasting. `share_kv` takes them out again."""
-    pairs = zip(graph.shapes(product.outputs[0]), graph.shapes(operand))
-    return expand(graph, operand, tuple((*result[:-2], *own[-2:]) for result, own in pairs))
+    return expand(graph, operand, (*graph.shape(product.outputs[0])[:-2], *graph.shape(operand)[-2:]))
 
 
 def _without_scalars(graph: Graph, tensor: gs.Tensor) -> tuple[gs.Tensor, float]:
@@ -135,67 +136,72 @@ def _without_scalars(graph: Graph, tensor: gs.Tensor) -> tuple[gs.Tensor, float]
     return tensor, 1.0
 
 
-def _score_shapes(graph: Graph, q: gs.Tensor, k: gs.Tensor, v: gs.Tensor) -> ProbedShapes:
-    """[batch, heads, queries, keys] at each probe, from operands shaped [..., seq, head_size]."""
-    leads = {tuple(math.prod(shape[:-2]) for shape in graph.shapes(x)) for x in (q, k, v)}
+def _score_sizes(graph: Graph, q: gs.Tensor, k: gs.Tensor, v: gs.Tensor) -> Scores:
+    """From operands shaped [..., seq, head_size]."""
+    leads = {math.prod(graph.shape(x)[:-2]) for x in (q, k, v)}
     if len(leads) > 1:
         raise Declined("one set of queries serves several heads or sequences, which the kernel does not do")
-    head_sizes = {shape[-1] for x in (q, k, v) for shape in graph.shapes(x)}
+    head_sizes = {graph.static_size(x) for x in (q, k, v)}
     if len(head_sizes) > 1 or max(head_sizes) > MAX_HEAD_SIZE:
         raise Declined(f"its head sizes are {sorted(head_sizes)}, and the kernel needs one size, up to {MAX_HEAD_SIZE}")
-    (lead,) = leads
-    dim = fit(graph, lead)
-    if dim is None or len(dim.axes) > 1:
+    lead = as_product(leads.pop())
+    if lead is None or len(lead.axes) > 1:
         raise Declined("its number of heads changes with the input's size, as in chunked attention")
-    batches = axis_sizes(graph, dim.axes[0]) if dim.axes else (_static_batch(graph, q, dim),) * len(lead)
-    return tuple((b, n // b, qs[-2], ks[-2]) for b, n, qs, ks in zip(batches, lead, graph.shapes(q), graph.shapes(k)))
+    batch: Size
+    if lead.axes:
+        batch, heads = axis_size(lead.axes[0]), lead.factor
+    else:
+        batch = _static_batch(graph, q, lead.factor)
+        heads = lead.factor // batch
+    longest = graph.probes[-1].shape(q)[-2], graph.probes[-1].shape(k)[-2]
+    return Scores(batch, heads, graph.shape(q)[-2], graph.shape(k)[-2], longest)
 
 
-def _static_batch(graph: Graph, q: gs.Tensor, lead: Dim) -> int:
+def _static_batch(graph: Graph, q: gs.Tensor, lead: int) -> int:
     """Guess a static batch size. Any divisor is correct, but only the true one lets the layouts cancel."""
-    shape = graph.shapes(q)[0]
-    inputs = sorted((graph.shapes(tensor)[0] for tensor in graph.inputs), key=lambda own: len(own) != 2)
+    probe = graph.probes[0]
+    shape, inputs = probe.shape(q), sorted(map(probe.shape, graph.inputs), key=lambda own: len(own) != 2)
     guesses = [shape[0]] if len(shape) == 4 else [size for own in inputs for size in own[:2] if size != shape[-2]]
-    return next((size for size in guesses if lead.factor % size == 0), 1)
+    return next((size for size in guesses if lead % size == 0), 1)
 
 
-def _by_token(graph: Graph, tensor: gs.Tensor, scores: ProbedShapes) -> gs.Tensor:
-    shapes = tuple((*lead[:2], *own[-2:]) for lead, own in zip(scores, graph.shapes(tensor)))
-    by_token = transpose(graph, reshape(graph, tensor, shapes), (0, 2, 1, 3))
-    return graph.add("Reshape", by_token, [0, 0, shapes[0][1] * shapes[0][3]])
+def _by_token(graph: Graph, tensor: gs.Tensor, sizes: Scores) -> gs.Tensor:
+    by_head = reshape(graph, tensor, (sizes.batch, sizes.heads, *graph.shape(tensor)[-2:]))
+    by_token = transpose(graph, by_head, (0, 2, 1, 3))
+    return graph.add("Reshape", by_token, [0, 0, sizes.heads * graph.static_size(tensor)])
 
 
-def _four_dimensional(graph: Graph, bias: gs.Tensor, scores: gs.Tensor, shapes: ProbedShapes) -> gs.Tensor:
+def _four_dimensional(graph: Graph, bias: gs.Tensor, scores: gs.Tensor, sizes: Scores) -> gs.Tensor:
     """The bias as fp32 [batch or 1, heads or 1, queries or 1, keys]."""
     if graph.dtype(bias) != np.float32:
         bias = graph.add("Cast", bias, to=TensorProto.FLOAT)
-    if graph.shapes(scores) != shapes:
-        return reshape(graph, expand(graph, bias, graph.shapes(scores)), shapes)
-    own = tuple((1,) * (4 - len(shape)) + shape for shape in graph.shapes(bias))
-    return expand(graph, reshape(graph, bias, own), tuple((*a[:3], b[3]) for a, b in zip(own, shapes)))
+    if graph.shape(scores) != sizes.shape:
+        return reshape(graph, expand(graph, bias, graph.shape(scores)), sizes.shape)
+    own = (1,) * (4 - graph.rank(bias)) + graph.shape(bias)
+    return expand(graph, reshape(graph, bias, own), (*own[:3], sizes.keys))
 
 
 def _masking(
-    graph: Graph, softmax: gs.Node, steps: list[ScoreOp], zeroed: list[gs.Tensor], shapes: ProbedShapes, names: _Names
+    graph: Graph, softmax: gs.Node, steps: list[ScoreOp], zeroed: list[gs.Tensor], sizes: Scores, names: _Names
 ) -> tuple[FusedAttention, list[gs.Tensor], Mask]:
     """Choose the op's variant. Returns it, its inputs after Q, K and V, and the mask."""
     scores = steps[-1].node.outputs[0]
     bias, glue = replay_bias(graph, steps), replay_bias(graph, steps, glue_only=True)
     for condition in zeroed:  # zeroing weights that are hidden anyway only matters where a whole row is
-        if glue is None or not _is_hidden_where(graph, steps, glue, condition, shapes):
+        if glue is None or not _is_hidden_where(graph, steps, glue, condition, sizes):
             raise Declined("some of its probabilities are set to zero after the softmax")
         bias = graph.add("Where", condition, graph.constant(-np.inf, graph.dtype(scores)), bias)
     if bias is None:
         return FusedAttention(), [], Mask()
-    bias = _four_dimensional(graph, bias, scores, shapes)
-    key = ByIdentity(bias), shapes
+    bias = _four_dimensional(graph, bias, scores, sizes)
+    key = ByIdentity(bias), sizes
     if key not in names:
         try:
-            names[key] = _name(graph, softmax, bias, shapes)
+            names[key] = _name(graph, softmax, bias, sizes)
         except Declined as declined:
             names[key] = declined
             if glue is not None:
-                _record(graph, hidden_padding(graph, _four_dimensional(graph, glue, scores, shapes), shapes))
+                _record(graph, hidden_padding(graph, _four_dimensional(graph, glue, scores, sizes), sizes))
     mask = names[key]
     if isinstance(mask, Declined):
         logger.debug("attention at node %r keeps an explicit bias, since %s", origin(softmax.name), mask.cause)
@@ -210,25 +216,23 @@ def _masking(
     return FusedAttention("Masked" if mask.padding else "", "" if mask.relative is None else "Relative"), extras, mask
 
 
-def _name(graph: Graph, softmax: gs.Node, bias: gs.Tensor, shapes: ProbedShapes) -> Mask:
-    mask = name_mask(graph, bias, shapes)
-    may_differ = not mask.is_exact and all(shape[2] == shape[3] for shape in shapes)
+def _name(graph: Graph, softmax: gs.Node, bias: gs.Tensor, sizes: Scores) -> Mask:
+    mask = name_mask(graph, bias, sizes)
+    may_differ = not mask.is_exact and sizes.queries == sizes.keys
     # A pooler's mask hides padded queries whether or not it is binary.
     if may_differ and padded_queries_count(graph, Premises(mask.padding, is_binary=True), softmax.outputs[0]):
         raise Declined("a result reads padded queries, for which a named mask would give other values")
     return mask
 
 
-def _is_hidden_where(
-    graph: Graph, steps: list[ScoreOp], bias: gs.Tensor, condition: gs.Tensor, shapes: ProbedShapes
-) -> bool:
+def _is_hidden_where(graph: Graph, steps: list[ScoreOp], bias: gs.Tensor, condition: gs.Tensor, sizes: Scores) -> bool:
     last = steps[-1]
     if last.node.op == "Where" and last.place == 2 and last.node.inputs[0] is condition:  # it was filled just before
         return True
     if graph.is_activation(condition):
         return False
-    bias, condition = (_four_dimensional(graph, x, last.node.outputs[0], shapes) for x in (bias, condition))
-    premises = premises_to_hide(graph, bias, condition, shapes)
+    bias, condition = (_four_dimensional(graph, x, last.node.outputs[0], sizes) for x in (bias, condition))
+    premises = premises_to_hide(graph, bias, condition, sizes)
     if premises and premises.padding and premises.is_binary:
         graph.signature.assumes |= Assumptions(binary_masks=[premises.padding.input])
     return premises is not None

@@ -68,9 +68,7 @@ def _score_places(graph: Graph, node: gs.Node) -> list[int]:
     places = {"Add": (0, 1), "Sub": (0,), "Mul": (0, 1), "Div": (0,), "Max": (0, 1), "Where": (1, 2)}
     found = []
     for place in places.get(node.op, ()) if not node.domain and len(node.inputs) == 2 + (node.op == "Where") else ():
-        if graph.is_activation(node.inputs[place]) and graph.shapes(node.inputs[place]) == graph.shapes(
-            node.outputs[0]
-        ):
+        if graph.is_activation(node.inputs[place]) and graph.shape(node.inputs[place]) == graph.shape(node.outputs[0]):
             found += [place] if node.op in ("Add", "Sub", "Where") or graph.scalar(node.inputs[1 - place]) else []
     return found
 
@@ -117,7 +115,7 @@ def replay_bias(graph: Graph, steps: list[ScoreOp], glue_only: bool = False) -> 
         elif bias is not None or node.op in ("Sub", "Where"):
             inputs[step.place] = zero if bias is None else bias
             if node.op in LAYOUTS:
-                inputs[0] = expand(graph, inputs[0], graph.shapes(node.inputs[0]))
+                inputs[0] = expand(graph, inputs[0], graph.shape(node.inputs[0]))
             bias = graph.clone(node, inputs)[0]
     return bias
 
@@ -143,7 +141,9 @@ def weights_to_product(graph: Graph, softmax: gs.Node) -> Weights:
 
 def is_transposed(graph: Graph, steps: list[ScoreOp]) -> bool:
     """Whether the net effect of the steps is to swap the last two axes. Any other reordering is declined."""
-    verdicts = {False, True}
+    verdicts, first, last = {False, True}, graph.shape(steps[0].node.outputs[0]), graph.shape(steps[-1].node.outputs[0])
+    if math.prod(first) != math.prod(last):
+        verdicts.clear()
     for probe in graph.probes[:2]:
         start = found = indices(probe, steps[0].node.outputs[0])
         for step in steps[1:]:

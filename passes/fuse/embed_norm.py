@@ -55,7 +55,7 @@ def _fuse(graph: Graph, norm: gs.Node) -> None:
         raise Declined(f"it sums {len(lookups)} tables, and the kernel takes {MAX_TABLES}")
     if any(lookup.table.shape[1:] != weights[0].shape for lookup in lookups):
         raise Declined("one of its terms is broadcast along the hidden axis")
-    ids = [expand(graph, lookup.ids, tuple(shape[:-1] for shape in graph.shapes(total))) for lookup in lookups]
+    ids = [expand(graph, lookup.ids, graph.shape(total)[:-1]) for lookup in lookups]
     op = EmbedNorm(norm.op == "RMSNormalization", graph.only_reader(total) is not norm, len(lookups))
     outputs = graph.add_fused(op, [*ids, *(lookup.table for lookup in lookups), *weights], epsilon=norm_epsilon(norm))
     for old, new in zip((norm.outputs[0], total), outputs):
@@ -64,7 +64,7 @@ def _fuse(graph: Graph, norm: gs.Node) -> None:
 
 def _lookups(graph: Graph, tensor: gs.Tensor) -> list[_Lookup]:
     """The terms whose sum is the tensor, up to broadcasting."""
-    node, shapes = producer(tensor), graph.shapes(tensor)
+    node, shape = producer(tensor), graph.shape(tensor)
     if node is None and isinstance(tensor, gs.Constant) and tensor.shape:
         table = tensor if len(tensor.shape) == 2 else graph.constant(tensor.values.reshape(-1, tensor.shape[-1]))
         return [_Lookup(table, graph.constant(np.arange(table.shape[0]).reshape(tensor.shape[:-1])))]
@@ -77,23 +77,21 @@ def _lookups(graph: Graph, tensor: gs.Tensor) -> list[_Lookup]:
         return [lookup for term in node.inputs for lookup in _lookups(graph, term)]
     if node.op in ("Mul", "Where") and (lookup := _function_of_ids(graph, tensor)):
         return [lookup]
-    if node.op not in (*RESHAPES, "Expand", "Tile", "Slice") or not shapes[0]:
+    if node.op not in (*RESHAPES, "Expand", "Tile", "Slice") or not shape:
         raise refusal
-    before = graph.shapes(node.inputs[0])
-    if any(a[-1:] != b[-1:] for a, b in zip(before, shapes)):
+    before = graph.shape(node.inputs[0])
+    if before[-1:] != shape[-1:]:
         raise refusal
-    inner = [
-        _Lookup(t, expand(graph, ids, tuple(s[:-1] for s in before))) for t, ids in _lookups(graph, node.inputs[0])
-    ]
+    inner = [_Lookup(t, expand(graph, ids, before[:-1])) for t, ids in _lookups(graph, node.inputs[0])]
     if node.op in RESHAPES:
-        return [_Lookup(table, reshape(graph, ids, tuple(shape[:-1] for shape in shapes))) for table, ids in inner]
+        return [_Lookup(table, reshape(graph, ids, shape[:-1])) for table, ids in inner]
     return [_Lookup(table, _same_on_ids(graph, node, ids)) for table, ids in inner]
 
 
 def _same_on_ids(graph: Graph, node: gs.Node, ids: gs.Tensor) -> gs.Tensor:
     """Expand, Tile or Slice, applied to the ids in place of their rows."""
     if node.op == "Expand":
-        return expand(graph, ids, tuple(shape[:-1] for shape in graph.shapes(node.outputs[0])))
+        return expand(graph, ids, graph.shape(node.outputs[0])[:-1])
     steps = optional_input(node, 4)
     if steps is not None and not np.all(graph.fixed(steps) == 1):
         raise Declined(f"{describe_writer(node.outputs[0])} takes a table's rows in steps")
@@ -123,12 +121,14 @@ def _function_of_ids(graph: Graph, tensor: gs.Tensor) -> _Lookup | None:
 def _by_id(graph: Graph, tensor: gs.Tensor, ids: gs.Tensor, count: int) -> np.ndarray | None:
     """[count, 1]: the tensor's value for each id, if it is computed from each id alone."""
     value = IdentityMap([(ids, np.arange(count, dtype=graph.dtype(ids)))])
-    if graph.shapes(tensor) != tuple((*shape, 1) for shape in graph.shapes(ids)):
+    if graph.shape(tensor) != (*graph.shape(ids), 1):
         return None
     for node in ancestors([tensor], stop=lambda t: t is ids):
         known = [
             value.get(t, t.values if isinstance(t, gs.Constant) and t.values.size == 1 else None) for t in node.inputs
         ]
+        if any(isinstance(t, gs.Constant) and is_op(node, "Equal") and np.any(t.values < 0) for t in node.inputs):
+            return None  # a negative id shares its row with another
         if is_op(node, *RESHAPES) and node.inputs[0] in value:
             value[node.outputs[0]] = value[node.inputs[0]]
         elif is_op(node, "Equal", "Not", "Cast") and all(array is not None for array in known):

@@ -36,12 +36,12 @@ def _decline_quantized(graph: Graph, node: gs.Node) -> None:
 
 
 def _fuse(graph: Graph, matmul: gs.Node) -> None:
-    if any(not graph.is_activation(t) and math.prod(graph.shapes(t)[0][:-2]) > 1 for t in matmul.inputs):
+    if any(not graph.is_activation(t) and math.prod(graph.shape(t)[:-2]) != 1 for t in matmul.inputs):
         return  # a matrix for each head or position: a term of attention's scores, and no projection
     op, x, weight, scales = _operands(graph, matmul)
     require_float(graph, x)
     height, width = weight.shape
-    whole_rows = (v for v in views(graph, x) if v.columns is None and graph.shapes(v.base)[0][-1] == height)
+    whole_rows = (v for v in views(graph, x) if v.columns is None and graph.shape(v.base)[-1] == height)
     view = next(whole_rows, View(x))
 
     end, bias = matmul.outputs[0], None
@@ -51,7 +51,7 @@ def _fuse(graph: Graph, matmul: gs.Node) -> None:
 
     bias = graph.constant(np.zeros(width, graph.dtype(x))) if bias is None else bias
     (y,) = graph.add_fused(replace(op, activation=activation), [view.base, weight, bias, *scales])
-    graph.replace(end, reshape(graph, transpose(graph, y, SWAP) if view.swapped else y, graph.shapes(end)))
+    graph.replace(end, reshape(graph, transpose(graph, y, SWAP) if view.swapped else y, graph.shape(end)))
 
 
 def _operands(graph: Graph, matmul: gs.Node) -> tuple[FullyConnected, gs.Tensor, gs.Constant, list[gs.Tensor]]:
@@ -89,8 +89,7 @@ def _past_reshapes(graph: Graph, tensor: gs.Tensor) -> gs.Tensor:
     last = step = tensor
     while (node := graph.only_reader(step)) is not None and is_layout(graph, node) and len(node.outputs) == 1:
         step = node.outputs[0]
-        sizes = [(math.prod(a), math.prod(b)) for a, b in zip(graph.shapes(tensor), graph.shapes(step))]
-        if all(a == b for a, b in sizes):
+        if math.prod(graph.shape(tensor)) == math.prod(graph.shape(step)):
             in_order = all(np.all(np.diff(push(probe, tensor, step).ravel()) == 1) for probe in graph.probes[:2])
             last = step if in_order else last
     return last
@@ -99,14 +98,14 @@ def _past_reshapes(graph: Graph, tensor: gs.Tensor) -> gs.Tensor:
 def _bias_after(graph: Graph, tensor: gs.Tensor, width: int) -> tuple[gs.Tensor, gs.Tensor] | None:
     """If the tensor's only reader adds a stored vector to it: the sum, and that vector."""
     add = graph.only_reader(tensor)
-    if add is None or not is_op(add, "Add") or graph.shapes(add.outputs[0]) != graph.shapes(tensor):
+    if add is None or not is_op(add, "Add") or graph.shape(add.outputs[0]) != graph.shape(tensor):
         return None
     other = add.inputs[int(add.inputs[0] is tensor)]
     if not isinstance(other, gs.Constant) or other.values.size > width:
         return None
     rows = np.concatenate(
-        [np.broadcast_to(other.values, shape).reshape(-1, width) for shape in graph.shapes(tensor)[:2]]
+        [np.broadcast_to(other.values, probe.shape(tensor)).reshape(-1, width) for probe in graph.probes[:2]]
     )
-    if not (rows == rows[0]).all():
+    if not len(rows) or not (rows == rows[0]).all():
         return None
     return add.outputs[0], other if other.shape == (width,) else graph.constant(rows[0].copy())

@@ -40,12 +40,12 @@ def _fuse(graph: Graph, product: gs.Node, merged: Merged) -> None:
         weights = side_by_side(graph, [gate.part, linear.part], merged)
         op = replace(op_of(first), activation=gate.activation, gated=True)
         (y,) = graph.add_fused(op, [first.inputs[0], *weights])
-        graph.replace(product.outputs[0], reshape(graph, y, graph.shapes(product.outputs[0])))
+        graph.replace(product.outputs[0], reshape(graph, y, graph.shape(product.outputs[0])))
 
 
 def _factor(graph: Graph, tensor: gs.Tensor, product: gs.Node) -> _Factor | None:
-    shapes = graph.shapes(product.outputs[0])
-    if graph.only_reader(tensor) is not product or graph.shapes(tensor) != shapes:
+    shape = graph.shape(product.outputs[0])
+    if graph.only_reader(tensor) is not product or graph.shape(tensor) != shape:
         return None
     activation, tensor = _activation(tensor)
     base, swapped, columns = next(views(graph, tensor), View(tensor))
@@ -54,8 +54,8 @@ def _factor(graph: Graph, tensor: gs.Tensor, product: gs.Node) -> _Factor | None
     if swapped or not isinstance(op, FullyConnected) or op.gated or (activation and op.activation):
         return None
     if columns is None:
-        columns = np.arange(graph.shapes(base)[0][-1])
-    if len(columns) != graph.shapes(tensor)[0][-1]:
+        columns = np.arange(graph.static_size(base))
+    if len(columns) != graph.shape(tensor)[-1]:
         return None
     return _Factor(Columns(node, columns), activation or op.activation)
 

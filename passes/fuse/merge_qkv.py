@@ -87,8 +87,8 @@ def _operand(graph: Graph, tensor: gs.Tensor, own: slice) -> _Operand | None:
     node = producer(base)
     if node is None or not isinstance(op := fused_op(node.domain, node.op), FullyConnected) or op.gated:
         return None
-    rows = [(shape[1::-1] if swapped else shape[:-1]) for shape in graph.shapes(base)]
-    if rows != [shape[:-1] for shape in graph.shapes(tensor)]:
+    shape = graph.shape(base)
+    if (shape[1::-1] if swapped else shape[:-1]) != graph.shape(tensor)[:-1]:
         return None
-    columns = np.arange(graph.shapes(base)[0][-1]) if columns is None else columns
+    columns = np.arange(graph.static_size(base)) if columns is None else columns
     return _Operand(node, swapped, columns[own])

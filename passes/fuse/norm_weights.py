@@ -11,7 +11,7 @@ from ..ir.graph import Graph, require_float
 
 def norm_weights(graph: Graph, norm: gs.Node) -> list[gs.Tensor]:
     """Gamma, and beta if it is a LayerNorm. Declines a norm that the kernels cannot compute."""
-    weights, width = list(norm.inputs[1:]), graph.shapes(norm.inputs[0])[0][-1]
+    weights, width = list(norm.inputs[1:]), graph.static_size(norm.inputs[0])
     if norm.attrs.get("axis", -1) not in (-1, graph.rank(norm.inputs[0]) - 1):
         raise Declined("it normalizes over more than the last axis")
     if len(norm.outputs) > 1 or not all(isinstance(w, gs.Constant) and w.shape == (width,) for w in weights):

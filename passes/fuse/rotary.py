@@ -19,8 +19,9 @@ from ..analysis.token_columns import TokenColumns
 from ..ir.declined import Declined
 from ..ir.dims import expand
 from ..ir.evaluate import operation_key
-from ..ir.graph import Graph, ProbedShapes
+from ..ir.graph import Graph
 from ..ir.identity import IdentityMap
+from ..ir.symbolic.sizes import Sizes
 from ..ir.traversal import NORMS, ancestors, producer
 from .norm_weights import norm_epsilon
 from .rotary_match import Angles, match_rotation
@@ -43,27 +44,26 @@ class _Tables:
         self._built: dict[Hashable, gs.Tensor] = {}
 
     def key(self, angles: Angles) -> Hashable:
-        tables = tuple((self._number(part.tensor), part.order, part.shapes) for part in angles.tables)
+        tables = tuple((self._number(part.tensor), part.order, part.shape) for part in angles.tables)
         return tables, angles.columns.tobytes(), angles.factors.astype(np.float32).tobytes()
 
-    def build(self, angles: Angles, tokens: ProbedShapes) -> gs.Tensor:
-        """fp32 [batch, seq, rotary_size]. `tokens` is [batch, seq] at each probe."""
+    def build(self, angles: Angles, tokens: Sizes) -> gs.Tensor:
+        """fp32 [batch, seq, rotary_size]. `tokens` is [batch, seq]."""
         graph, key = self._graph, (self.key(angles), tokens)
         if key not in self._built:
-            shared = all(part.shapes[0][0] == 1 for part in angles.tables)
+            shared = all(part.shape[0] == 1 for part in angles.tables)
             rows = [part.rows(graph) for part in angles.tables]
             rows = rows if shared else [self._for_each_sequence(row, tokens) for row in rows]
             table = graph.add("Concat", *rows, axis=-1) if len(rows) > 1 else rows[0]
-            table = TokenColumns(table, (0, 1, 2), graph.shapes(table), angles.columns).build(graph)
+            table = TokenColumns(table, (0, 1, 2), graph.shape(table), angles.columns).build(graph)
             table = table if graph.dtype(table) == np.float32 else graph.cast(table, np.dtype(np.float32))
             if np.any(angles.factors != 1):
                 table = graph.add("Mul", table, angles.factors.astype(np.float32))
             self._built[key] = self._for_each_sequence(table, tokens)
         return self._built[key]
 
-    def _for_each_sequence(self, table: gs.Tensor, tokens: ProbedShapes) -> gs.Tensor:
-        width = self._graph.shapes(table)[0][-1]
-        return expand(self._graph, table, tuple((*lead, width) for lead in tokens))
+    def _for_each_sequence(self, table: gs.Tensor, tokens: Sizes) -> gs.Tensor:
+        return expand(self._graph, table, (*tokens, self._graph.static_size(table)))
 
     def _number(self, tensor: gs.Tensor) -> int:
         for node in ancestors([tensor], stop=self._numbers.__contains__):
@@ -93,7 +93,7 @@ def fuse_rotary(graph: Graph) -> None:
 def _fuse(graph: Graph, attention: gs.Node, tables: _Tables) -> None:
     attrs, head_size = attention.attrs, attention.attrs["head_size"]
     q, k = (match_rotation(graph, x, columns_of(name, attrs), head_size) for name, x in zip("qk", attention.inputs))
-    tokens, key_tokens = (tuple(shape[:2] for shape in graph.shapes(x)) for x in attention.inputs[:2])
+    tokens, key_tokens = (graph.shape(x)[:2] for x in attention.inputs[:2])
     has_same_angles = (tables.key(q.cos), tables.key(q.sin)) == (tables.key(k.cos), tables.key(k.sin))
     if tokens != key_tokens or not has_same_angles or not np.array_equal(q.order, k.order):
         raise Declined("it turns Q and K by different angles")
@@ -116,7 +116,7 @@ def _head_norm(graph: Graph, x: TokenColumns, head_size: int) -> _Norm | None:
     norm, last = producer(x.tensor, *NORMS), graph.rank(x.tensor) - 1
     if norm is None or len(norm.outputs) > 1 or norm.attrs.get("axis", -1) not in (-1, last) or x.order[-1] != last:
         return None
-    if any(shape[-1] != head_size for shape in graph.shapes(x.tensor)):
+    if graph.shape(x.tensor)[-1] != head_size:
         return None
     rows, places = np.divmod(x.columns.reshape(-1, head_size), head_size)
     if np.any(rows != rows[:, :1]) or np.any(np.sort(places) != np.arange(head_size)):
@@ -134,9 +134,9 @@ def _without_gain(graph: Graph, x: TokenColumns) -> tuple[TokenColumns, np.ndarr
     """Take off a product with stored weights, which may differ by head. Returns the weight of each column too."""
     product = producer(x.tensor, "Mul")
     for inner, stored in () if product is None else (product.inputs, product.inputs[::-1]):
-        if isinstance(stored, gs.Constant) and graph.shapes(inner) == graph.shapes(x.tensor):
-            whole = np.broadcast_to(stored.values, graph.shapes(inner)[0])
-            rows = whole.transpose(x.order).reshape(-1, x.shapes[0][-1])
+        if isinstance(stored, gs.Constant) and graph.shape(inner) == graph.shape(x.tensor):
+            whole = np.broadcast_to(stored.values, graph.probes[0].shape(inner))
+            rows = whole.transpose(x.order).reshape(-1, x.width)
             if np.all(rows == rows[0]):
                 return x._replace(tensor=inner), rows[0, x.columns]
     return x, np.ones(len(x.columns), graph.dtype(x.tensor))

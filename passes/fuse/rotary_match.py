@@ -227,5 +227,5 @@ def _angles(
             raise Declined("its angles are not one row for each token")
         parts.append(part)
         columns[uses] = start + part.columns
-        start += part.shapes[0][-1]
+        start += part.width
     return Angles(parts, columns, first["factor"] / factor)

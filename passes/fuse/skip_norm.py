@@ -25,20 +25,20 @@ def fuse_skip_norm(graph: Graph) -> None:
 def _fuse(graph: Graph, norm: gs.Node) -> None:
     weights = norm_weights(graph, norm)
     reshapes = (view for view in views(graph, norm.inputs[0]) if view.columns is None and not view.swapped)
-    total = next((v for v in reshapes if graph.shapes(v.base)[0][-1:] == weights[0].shape), View(norm.inputs[0])).base
+    total = next((v for v in reshapes if graph.shape(v.base)[-1:] == weights[0].shape), View(norm.inputs[0])).base
     add = producer(total, "Add")
     if add is None:
         cause = f"its input is not a sum, but comes from {describe_writer(total)}"
         raise Declined(cause) if _follows_a_residual(graph, total) else NothingToFuse(cause)
     for term in add.inputs:
-        if graph.shapes(term) != graph.shapes(total):
+        if graph.shape(term) != graph.shape(total):
             raise NothingToFuse(f"{describe_writer(term)} is broadcast, so it is no residual")
     residual, x = sorted(add.inputs, key=_is_projected)
 
     keeps_sum = graph.only_reader(total) is None or graph.only_reader(norm.inputs[0]) is not norm
     op = SkipNorm(norm.op == "RMSNormalization", keeps_sum)
     normed, *kept = graph.add_fused(op, [x, residual, *weights], epsilon=norm_epsilon(norm))
-    graph.replace(norm.outputs[0], reshape(graph, normed, graph.shapes(norm.outputs[0])))
+    graph.replace(norm.outputs[0], reshape(graph, normed, graph.shape(norm.outputs[0])))
     if kept:
         graph.replace(total, kept[0])
 

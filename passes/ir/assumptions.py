@@ -10,6 +10,7 @@ class Assumptions:
     real_columns: list[int] = field(default_factory=list)  # a pooler reads these, so they are not padding
     nonempty: bool = False  # each row has a real token
     leading_token: bool = False  # no row's first token is one of the `pad_ids`
+    hidden_ids: dict[str, int] = field(default_factory=dict)  # attention hides these, so no row holds them alone
 
     def __or__(self, other: "Assumptions") -> "Assumptions":
         return Assumptions(
@@ -18,12 +19,14 @@ class Assumptions:
             real_columns=sorted({*self.real_columns, *other.real_columns}),
             nonempty=self.nonempty or other.nonempty,
             leading_token=self.leading_token or other.leading_token,
+            hidden_ids=self.hidden_ids | other.hidden_ids,
         )
 
     def in_words(self) -> list[str]:
         lines = [f"{name} holds only 0 and 1" for name in self.binary_masks]
         lines += [f"{name} holds {value} at padding" for name, value in self.pad_ids.items()]
         lines += [f"column {column}, which a pooler reads, is not padding" for column in self.real_columns]
+        lines += [f"no row of {name} holds only {value}" for name, value in self.hidden_ids.items()]
         if self.nonempty:
             lines.append("each row has a real token")
         if self.leading_token:

@@ -19,6 +19,8 @@ from .serde import node_to_proto
 
 _erf = np.frompyfunc(math.erf, 1, 1)
 
+NamedOperand = tuple[tuple[int | str, ...], str]  # a shape, with a name for each dynamic size, and a type
+
 
 class Erf(OpRun):
     """Replaces ONNX's reference Erf, which rounds to fp32. That is too coarse to tell activations apart."""
@@ -64,7 +66,8 @@ class Operation:
         self.proto = node_to_proto(node, self.inputs, [f"trtfuse.out{i}" for i in range(len(node.outputs))])
         self.fused = fused_op(node.domain, node.op)
         self.attrs = dict(node.attrs)
-        self._inferred: dict[Hashable, list[Operand] | None] = {}
+        self._inferred: dict[Hashable, list[onnx.TypeProto | None]] = {}
+        self._static: dict[Hashable, list[Operand] | None] = {}
 
     @cached_property
     def is_known(self) -> bool:
@@ -94,31 +97,53 @@ class Operation:
         """Infer the output shapes from the input shapes and the small values in `data`, or return None."""
         if self.fused:
             return self.fused.results([operand for operand in inputs if operand], self.attrs)
-        key = (*inputs, *(None if value is None else value.tobytes() for value in data))
+        key = _key(inputs, data)
+        if key not in self._static:
+            inferred = self._infer([(x.shape, x.dtype) if x else None for x in inputs], data)
+            results = [_static(found) for found in inferred]
+            self._static[key] = [result for result in results if result] if all(results) else None
+        return self._static[key]
+
+    def infer_named(
+        self, inputs: Sequence[NamedOperand | None], data: Sequence[np.ndarray | None]
+    ) -> list[onnx.TypeProto | None]:
+        """Like `infer`, for a standard op and for shapes with dynamic sizes."""
+        key = _key(inputs, data)
         if key not in self._inferred:
-            self._inferred[key] = self._infer(inputs, data)
+            try:
+                self._inferred[key] = self._infer(inputs, data)
+            except onnx.shape_inference.InferenceError:
+                self._inferred[key] = []
         return self._inferred[key]
 
-    def _infer(self, inputs: Sequence[Operand | None], data: Sequence[np.ndarray | None]) -> list[Operand] | None:
+    def _infer(
+        self, inputs: Sequence[NamedOperand | None], data: Sequence[np.ndarray | None]
+    ) -> list[onnx.TypeProto | None]:
         schema = onnx.defs.get_schema(self.proto.op_type, OPSET, self.proto.domain)
         if any(a.type in (a.GRAPH, a.GRAPHS) for a in self.proto.attribute):
-            return None
+            return [None] * len(self.proto.output)
         types = {
-            name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(np.dtype(x.dtype)), x.shape)
+            name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(np.dtype(x[1])), x[0])
             for name, x in zip(self.inputs, inputs)
             if x
         }
         known = {name: numpy_helper.from_array(value) for name, value in zip(self.inputs, data) if value is not None}
         opsets = [helper.make_opsetid("", OPSET)]
         found = onnx.shape_inference.infer_node_outputs(schema, self.proto, types, known, opset_imports=opsets)
-        results = []
-        for name in self.proto.output:
-            result = found[name].tensor_type if name in found else None
-            if not (result and result.HasField("shape") and all(d.HasField("dim_value") for d in result.shape.dim)):
-                return None
-            dtype = helper.tensor_dtype_to_np_dtype(result.elem_type).name
-            results.append(Operand(tuple(d.dim_value for d in result.shape.dim), dtype))
-        return results
+        return [found.get(name) for name in self.proto.output]
+
+
+def _key(inputs: Sequence[Hashable], data: Sequence[np.ndarray | None]) -> Hashable:
+    return *inputs, *(None if value is None else value.tobytes() for value in data)
+
+
+def _static(inferred: onnx.TypeProto | None) -> Operand | None:
+    found = inferred and inferred.tensor_type
+    if not (found and found.HasField("shape") and all(dim.HasField("dim_value") for dim in found.shape.dim)):
+        return None
+    return Operand(
+        tuple(dim.dim_value for dim in found.shape.dim), helper.tensor_dtype_to_np_dtype(found.elem_type).name
+    )
 
 
 class Operations:

@@ -1,6 +1,6 @@
 """The graph that passes edit: GraphSurgeon's nodes, the edits that passes need, and probes of shapes and values."""
 
-import functools
+import contextlib
 import logging
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
@@ -15,16 +15,19 @@ from .declined import Declined, ExplicitBias, Missed, NothingToFuse, PaddedAgain
 from .evaluate import Operations, operation_key
 from .identity import ByIdentity, IdentityMap, IdentitySet
 from .packing import Packing
-from .probe import Probe, Shape
+from .probe import Probe
 from .serde import attribute_value
-from .signature import Axis, Signature
+from .signature import Signature
+from .symbolic.inference import ShapeInference
+from .symbolic.limits import Limits
+from .symbolic.polynomial import Symbol
+from .symbolic.rules import Requirement
+from .symbolic.sizes import Prover, Size, Sizes, axis_size
 from .traversal import QUANTIZERS, RANDOM, Level, Levels, ancestors, producer, readers
 
 logger = logging.getLogger(__name__)
 
-ProbedShapes = tuple[Shape, ...]  # one tensor's shape at each probe
 _SMALL = 1 << 16  # folding may grow a constant up to this many elements
-_MORE_ROWS = 23
 _NEVER_FOLDED = RANDOM | set(QUANTIZERS)  # TensorRT picks its 8-bit kernels from those two
 
 
@@ -35,7 +38,8 @@ class Graph:
         self.inputs: list[gs.Variable] = list(surgeon.inputs)
         self.outputs: list[gs.Tensor] = list(surgeon.outputs)
         self.signature = Signature([])
-        self.probes: list[Probe] = []  # the small ones first, the longest last
+        self._probes: list[Probe] = []
+        self._inference: ShapeInference | None = None
         self.packing: Packing | None = None  # once the inputs are packed; the signature stays the source's
         self.levels = Levels([])
         self.operations = Operations()
@@ -67,15 +71,6 @@ class Graph:
     def input(self, name: str) -> gs.Tensor:
         return next(tensor for tensor in self.inputs if tensor.name == name)
 
-    @functools.cached_property
-    def larger_batch(self) -> Probe:
-        """The first probe with more rows, to tell a size that depends on the batch from one that does not."""
-        feed = []
-        for tensor, spec in zip(self.inputs, self.signature.inputs):
-            repeats = [_MORE_ROWS if isinstance(dim, Axis) and dim.kind == "batch" else 1 for dim in spec.dims]
-            feed.append((tensor, np.tile(self.probes[0].value(tensor), repeats)))
-        return Probe(feed, self.levels, self.operations)
-
     def only_reader(self, tensor: gs.Tensor) -> gs.Node | None:
         nodes = readers(tensor)
         return nodes[0] if len(nodes) == 1 and not self.is_output(tensor) else None
@@ -83,8 +78,59 @@ class Graph:
     def is_activation(self, tensor: gs.Tensor) -> bool:
         return self.levels.of(tensor) == Level.ACTIVATION
 
-    def shapes(self, tensor: gs.Tensor) -> ProbedShapes:
-        return tuple(probe.shape(tensor) for probe in self.probes)
+    @property
+    def probes(self) -> list[Probe]:
+        """The small ones first, the longest last. They propose: no size that they show is a fact about other inputs."""
+        return self._probes
+
+    @probes.setter
+    def probes(self, probes: list[Probe]) -> None:
+        self._probes = probes
+        self.forget_shapes()
+
+    @property
+    def inference(self) -> ShapeInference:
+        if self._inference is None:
+            signature = self.signature
+            axes = () if self.packing else signature.axes
+            longest = {Symbol(axis, None): limit for axis in axes if (limit := signature.limit(axis))}
+            limits = Limits(self._requirements, longest, signature.rely_on_limits)
+            self._inference = self._new_inference(limits.is_never_negative)
+        return self._inference
+
+    def forget_shapes(self) -> None:
+        """Call this after an edit that lets more be inferred."""
+        self._inference = None
+
+    def _new_inference(self, is_never_negative: Callable[[Size], bool]) -> ShapeInference:
+        described = {} if self.packing else {spec.name: spec.dims for spec in self.signature.inputs}
+        inputs = []
+        for tensor in self.inputs:
+            declared = [dim or (tensor.name, axis) for axis, dim in enumerate(tensor.shape)]
+            dims = described.get(tensor.name, declared)
+            inputs.append((tensor, tuple(dim if isinstance(dim, int) else axis_size(dim) for dim in dims)))
+        return ShapeInference(inputs, self.probes[0], self.levels, self.operations, is_never_negative)
+
+    def _requirements(self) -> list[Requirement]:
+        """What the nodes need of their sizes, if the inputs may have any."""
+        inference = self._new_inference(Prover({}).is_never_negative)
+        for output in self.outputs:
+            with contextlib.suppress(Declined):
+                inference.shape(output)
+        return inference.requirements
+
+    def shape(self, tensor: gs.Tensor) -> Sizes:
+        """The tensor's shape for every input. A size is an int only if it is static."""
+        return self.inference.shape(tensor)
+
+    def is_never_negative(self, size: Size) -> bool:
+        """Whether that is proved. A proof that needs the longest length makes the result refuse longer inputs."""
+        return self.inference.arithmetic.is_never_negative(size)
+
+    def static_size(self, tensor: gs.Tensor, axis: int = -1) -> int:
+        if not isinstance(size := self.shape(tensor)[axis], int):
+            raise Declined(f"the size of axis {axis} of {describe_writer(tensor)} changes with the input")
+        return size
 
     def rank(self, tensor: gs.Tensor) -> int:
         return len(self.probes[0].shape(tensor))

@@ -7,13 +7,24 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx_graphsurgeon as gs
+from onnx import TensorProto
 
 from trtfuse.errors import Unsupported
 from trtfuse.plugins.ops.base import Role
 from trtfuse.plugins.ops.catalog import fused_op
 
 from .signature import BATCH, Axis, Input, InputRole
-from .traversal import COMPARISONS, LAYOUTS, QUANTIZERS, ancestors, before_quantizers, downstream, is_lookup, is_op
+from .traversal import (
+    COMPARISONS,
+    LAYOUTS,
+    QUANTIZERS,
+    RESHAPES,
+    ancestors,
+    before_quantizers,
+    downstream,
+    is_lookup,
+    is_op,
+)
 
 _PRODUCTS = ("MatMul", "Gemm", "Einsum", "Conv", "MatMulInteger", "LayerNormalization", "RMSNormalization")
 _MAX_MARKS = 32  # of one constant
@@ -31,7 +42,9 @@ def describe(tensor: gs.Variable, dims: tuple[int | Axis, ...]) -> Input:
     copies = list(downstream(tensor, _copies))
     marks = tuple(dict.fromkeys(mark for node, _ in copies for mark in _marks(node)))
     if heights := [height for node, read in copies for height in _table_heights(node, read)]:
-        return Input(tensor.name, dtype, dims, "ids", min(heights), marks)
+        whole = [height for node, read in downstream(tensor, _keeps_all) for height in _table_heights(node, read)]
+        takes_any_id = min(heights) not in whole or any(mark < 0 for mark in marks)  # Gather takes -1 for the last
+        return Input(tensor.name, dtype, dims, "ids", min(heights), marks, takes_any_id)
     role = _integer_role(tensor, dims) if dtype.kind in "iub" else _float_role(tensor, dims)
     return Input(tensor.name, dtype, dims, role, marks=marks if role in ("switch", "opaque") else ())
 
@@ -121,6 +134,13 @@ def _copies(node: gs.Node, read: gs.Tensor) -> bool:
     """Whether the node's output holds the values of `read`, perhaps with a few replaced."""
     picks = is_op(node, "Where") and node.inputs[0] is not read
     return picks or (is_op(node, *LAYOUTS, "Cast", "Expand", "Tile", "Concat") and node.inputs[0] is read)
+
+
+def _keeps_all(node: gs.Node, read: gs.Tensor) -> bool:
+    """Whether the node's output holds every value of `read`, unchanged."""
+    if is_op(node, "Cast"):
+        return node.attrs["to"] in (TensorProto.INT32, TensorProto.INT64)
+    return is_op(node, "Concat") or (is_op(node, *RESHAPES, "Expand", "Tile", "Transpose") and node.inputs[0] is read)
 
 
 def _table_heights(node: gs.Node, read: gs.Tensor) -> list[int]:

@@ -45,6 +45,7 @@ class Input:
     role: InputRole
     limit: int = 0  # for ids: the rows of their smallest table
     marks: tuple[int, ...] = ()  # the constants that the graph compares it with
+    takes_any_id: bool = False  # ids outside that table may be valid too: not all reach it as they are
 
     def shape(self, sizes: Mapping[Axis, int]) -> tuple[int, ...]:
         return tuple(sizes[dim] if isinstance(dim, Axis) else dim for dim in self.dims)
@@ -97,6 +98,9 @@ class Signature:
 
     def limit(self, axis: Axis) -> int | None:
         return self.limits.get(axis, self.longest) if axis.kind == "seq" else None
+
+    def rely_on_limits(self) -> None:
+        self.needs_limit = True
 
     @property
     def axes(self) -> list[Axis]:

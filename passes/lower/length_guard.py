@@ -9,6 +9,10 @@ from ..ir.packing import MAX_SEQLEN
 _SCOPE = "sequence_is_longer_than_the_model_was_optimized_for"  # ONNX Runtime's error shows the node's name
 
 
+def is_guarded(graph: Graph) -> bool:
+    return any(reader.name.startswith(_SCOPE) for tensor in graph.inputs for reader in tensor.outputs)
+
+
 def guard_lengths(graph: Graph) -> None:
     """input  ->  Reshape(input, Min(its shape, the limits)), which is the identity or an error."""
     signature = graph.signature

@@ -25,7 +25,7 @@ class LongSum(NamedTuple):
 
 def long_sum_of(graph: Graph, node: gs.Node) -> LongSum | None:
     """The node's operands, if it is a product of glue and an activation along an axis of dynamic size."""
-    if not is_op(node, "MatMul") or len({shape[-1] for shape in graph.shapes(node.inputs[0])}) == 1:
+    if not is_op(node, "MatMul") or isinstance(graph.shape(node.inputs[0])[-1], int):
         return None
     weights, values = sorted(node.inputs, key=graph.is_activation)
     if graph.is_activation(weights) or holds_flags(graph, values):  # a count of flags has no large terms

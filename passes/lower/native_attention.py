@@ -27,9 +27,8 @@ def lower_attention(graph: Graph, node: gs.Node, op: FusedAttention) -> gs.Tenso
     head_size, width, dtype = attrs["head_size"], attrs["heads"] * attrs["head_size"], graph.dtype(given["q"])
     rows = packed_rows(graph, given) if op.padding == "Packed" else None
     real = rows.real if rows else add("Cast", given["mask"], to=TensorProto.BOOL) if op.padding else None
-    lengths = [[shape[1] for shape in graph.shapes(given[x])] for x in "qk"]
-    is_square = bool(rows) or lengths[0] == lengths[1]
-    longest = (graph.signature.longest or 0) if rows else max(lengths[0])
+    is_square = bool(rows) or graph.shape(given["q"])[1] == graph.shape(given["k"])[1]
+    longest = (graph.signature.longest or 0) if rows else graph.probes[-1].shape(given["q"])[1]
     if is_square and not op.bias and suits_blocks(attrs["before"], attrs["after"], longest):
         return _in_blocks(graph, attrs, given, rows, real)
 

@@ -18,7 +18,7 @@ _FP32 = np.dtype(np.float32)
 def lower_rotary(graph: Graph, node: gs.Node, op: Rotary) -> gs.Tensor:
     add, attrs, given = graph.add, node.attrs, op.bind(node.inputs)
     head_size, dtype, lead = attrs["head_size"], graph.dtype(given["q"]), [0] * (graph.rank(given["q"]) - 1)
-    rotary_size = graph.shapes(given["cos"])[0][-1]
+    rotary_size = graph.probes[0].shape(given["cos"])[-1]
 
     def columns(x: gs.Tensor, start: int, stop: int) -> gs.Tensor:
         return x if stop - start == head_size else add("Slice", x, [start], [stop], [-1])

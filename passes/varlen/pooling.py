@@ -20,7 +20,6 @@ def pooler(graph: Graph, node: gs.Node, rows: Rows, fill: float, picks_last_toke
     tokens = tokens_of(graph, node.inputs[0]) if node.inputs else None
     if tokens is None:
         return None
-    shapes = graph.shapes(node.outputs[0])
     if pick := pick_of(graph, node):
 
         def pool(packed: gs.Tensor) -> gs.Tensor:
@@ -40,7 +39,7 @@ def pooler(graph: Graph, node: gs.Node, rows: Rows, fill: float, picks_last_toke
 
     else:
         return None
-    target = [sizes[0] if len(set(sizes)) == 1 else -1 for sizes in zip(*shapes)]
+    target = [size if isinstance(size, int) else -1 for size in graph.shape(node.outputs[0])]
     if not pick and (target.count(-1) != 1 or math.prod(target[: target.index(-1)]) != 1):
         return None
     if target == [-1, *tokens.rest] and len(tokens.rest) == 1:
@@ -49,15 +48,18 @@ def pooler(graph: Graph, node: gs.Node, rows: Rows, fill: float, picks_last_toke
 
 
 def _sum_by_sequence(graph: Graph, packed: gs.Tensor, rows: Rows, dtype: np.dtype) -> gs.Tensor:
-    """A product with [batch, tokens] of 0 and 1. As 0 times NaN is NaN, values that are not finite are summed apart.
+    """A product with [batch, tokens] of 0 and 1. As 0 times infinity is NaN, what is not finite is counted apart.
 
     In fp16, `lower/long_sums.py` keeps the product from overflowing.
     """
     add, members = graph.add, graph.cast(rows.members, dtype)
-    is_finite = add("Less", add("Abs", packed), graph.constant(np.inf, dtype))
-    total = add("MatMul", members, add("Where", is_finite, packed, graph.constant(0, dtype)))
-    others = add("MatMul", members, graph.cast(add("Not", is_finite), dtype))
-    return add("Where", add("Greater", others, graph.constant(0, dtype)), graph.constant(np.nan, dtype), total)
+    zero, infinity, minus_infinity = (graph.constant(value, dtype) for value in (0, np.inf, -np.inf))
+    below, above = add("Less", packed, infinity), add("Greater", packed, minus_infinity)  # a NaN is neither
+    total = add("MatMul", members, add("Where", add("And", below, above), packed, zero))
+    for is_within, limit in ((below, infinity), (above, minus_infinity)):  # the two add up to NaN
+        outside = add("MatMul", members, graph.cast(add("Not", is_within), dtype))
+        total = add("Add", total, add("Where", add("Greater", outside, zero), limit, zero))
+    return total
 
 
 def _sums_over_tokens(graph: Graph, node: gs.Node, tokens: Tokens) -> bool:

@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 
 from trtfuse.errors import Unsupported
 from trtfuse.plugins.ops.attention import FusedAttention
-from trtfuse.plugins.ops.base import Kind, Role
+from trtfuse.plugins.ops.base import Role
 from trtfuse.plugins.ops.catalog import fused_op
 
 from ..analysis.masks import padding_of
@@ -19,18 +19,17 @@ from ..analysis.tokens import PackedRewrite, token_wise, tokens_of
 from ..dependence.element import Source
 from ..ir.assumptions import Assumptions
 from ..ir.declined import Declined, PaddedAgain
-from ..ir.graph import Graph, describe_writer, origin
+from ..ir.graph import Graph, origin
 from ..ir.identity import IdentityMap
 from ..ir.packing import CU_SEQLENS, MAX_SEQLEN, Packing
 from ..ir.signature import BATCH, SEQ
-from ..ir.traversal import LAYOUTS, NORMS, is_op, kind_of, producer
+from .output_fills import output_fill
 from .padded_again import padded_again
 from .repack import Repacking
 
 logger = logging.getLogger(__name__)
 
 CANNOT_PACK = "cannot remove padding from this model: "
-_LOGIT_FILL = -1e4  # it loses an argmax or a softmax over positions, and fp16 holds it
 
 
 class CannotPack(Unsupported):
@@ -80,7 +79,7 @@ def plan_removal(graph: Graph, packed_inputs: bool) -> Removal:
             raise Declined(reason)
         packing = packing_of(graph) if packed_inputs else None
         reach, assumes = reach_without_padding(graph, graph.signature.paddings[0], packed_inputs)
-        return Removal(reach, assumes, packing, [_output_fill(reach, x, packed_inputs) for x in graph.outputs])
+        return Removal(reach, assumes, packing, [output_fill(reach, x, packed_inputs) for x in graph.outputs])
     except Declined as reason:
         raise CannotPack(f"{CANNOT_PACK}{reason}") from None
 
@@ -111,32 +110,6 @@ def _plan_nodes(graph: Graph, removal: Removal, work: Repacking) -> IdentityMap[
             except Declined as declined:
                 logger.debug("node %r stays padded: %s", origin(node.name), declined)
     return plans
-
-
-def _output_fill(reach: Reach, output: gs.Tensor, is_packed: bool) -> list[float]:
-    tokens = tokens_of(reach.graph, output)
-    if tokens and tokens.dtype.kind not in "iub" and _holds_logits(output) and reach.is_lost(output):
-        return [_LOGIT_FILL]
-    if not is_packed:  # the graph still computes what the source sets there
-        return []
-    if tokens:
-        if (fill := reach.output_fill(output)) is None:
-            cause = f"{describe_writer(output)} gives an output values at padding that are not one fill"
-            raise Declined(cause, "leave varlen off")
-        return fill
-    if any(Source.LENGTH in size.sources for size in reach.tracer.shape(output)):
-        cause = f"the output of {describe_writer(output)} grows with the sequence, but does not hold one row a token"
-        raise Declined(cause, "leave varlen off")
-    return []
-
-
-def _holds_logits(output: gs.Tensor) -> bool:
-    """Whether a per-token output comes from a head, and is neither the hidden states nor probabilities."""
-    while (node := producer(output, *LAYOUTS, "Cast")) is not None:
-        output = node.inputs[0]
-    if (node := producer(output)) is None or is_op(node, "Softmax", "Sigmoid"):
-        return False
-    return not is_op(node, *NORMS) and kind_of(node) not in (Kind.NORM, Kind.EMBEDDING)
 
 
 def packing_of(graph: Graph) -> Packing:

@@ -13,6 +13,8 @@ from ..analysis.views import transpose
 from ..ir.graph import Graph
 from ..ir.identity import IdentityMap, IdentitySet
 from ..ir.packing import CU_SEQLENS, MAX_SEQLEN, Packing
+from ..ir.signature import SEQ
+from ..ir.symbolic.sizes import axis_size
 from ..ir.traversal import producer, readers
 from .pooling import pooler
 
@@ -106,10 +108,9 @@ class Repacking:
 
     def _by_column(self, tensor: gs.Tensor, tokens: Tokens) -> gs.Tensor | None:
         """The tensor as [seq, ...], if it is the same for every sequence, as positions are."""
-        shapes = [(1,) * (len(tokens.order) - len(shape)) + shape for shape in self.graph.shapes(tensor)]
-        ordered = [tuple(shape[axis] for axis in tokens.order) for shape in shapes]
+        shape = (1,) * (len(tokens.order) - self.graph.rank(tensor)) + self.graph.shape(tensor)
         leads = all(axis > tokens.seq for axis in tokens.order[2:])
-        if leads and all(shape[0] == 1 < shape[1] and shape[2:] == tokens.rest for shape in ordered):
+        if leads and tuple(shape[axis] for axis in tokens.order) == (1, axis_size(SEQ), *tokens.rest):
             return self.graph.add("Reshape", tensor, [-1, *tokens.rest])
         return None
 

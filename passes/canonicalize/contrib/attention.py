@@ -15,7 +15,7 @@ def attention(graph: Graph, node: gs.Node) -> list[gs.Tensor | None]:
         raise Declined("has a key-value cache or rotary embeddings")
     merged = graph.add("MatMul", x, weight)
     merged = merged if bias is None else graph.add("Add", merged, bias)
-    widths = node.attrs.get("qkv_hidden_sizes") or [graph.shapes(merged)[0][-1] // 3] * 3
+    widths = node.attrs.get("qkv_hidden_sizes") or [graph.probes[0].shape(merged)[-1] // 3] * 3
     return [_attend(graph, node, cut_columns(graph, merged, widths), mask, added)]
 
 
@@ -25,7 +25,7 @@ def multi_head_attention(graph: Graph, node: gs.Node) -> list[gs.Tensor | None]:
     if holds_a_past(graph, past) or len(qkv) < 3:
         raise Declined("has a key-value cache or operands that are split by head")
     if bias is not None:
-        biases = cut_columns(graph, bias, [graph.shapes(x)[0][-1] for x in qkv])
+        biases = cut_columns(graph, bias, [graph.probes[0].shape(x)[-1] for x in qkv])
         qkv = [graph.add("Add", x, own) for x, own in zip(qkv, biases)]
     return [_attend(graph, node, qkv, mask, added)]
 
@@ -33,7 +33,7 @@ def multi_head_attention(graph: Graph, node: gs.Node) -> list[gs.Tensor | None]:
 def relative_position_bias(graph: Graph, node: gs.Node) -> list[gs.Tensor | None]:
     """Near distances have a bucket each, and farther ones share buckets that widen up to `max_distance`."""
     add, (table, queries, keys), reach = graph.add, node.inputs, node.attrs["max_distance"]
-    ahead, count = np.arange(-reach, reach + 1), graph.shapes(table)[0][0]
+    ahead, count = np.arange(-reach, reach + 1), graph.probes[0].shape(table)[0]
     if node.attrs.get("is_bidirectional"):
         count //= 2
         first, distance = count * (ahead > 0), abs(ahead)
@@ -68,11 +68,11 @@ def _attend(
     queries, keys = (add("Shape", x, start=1, end=2) for x in qkv[:2])
     orders = ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
     q, k, v = (add("Transpose", add("Reshape", x, [0, 0, heads, -1]), perm=perm) for x, perm in zip(qkv, orders))
-    scale = node.attrs.get("scale") or graph.shapes(q)[0][-1] ** -0.5
+    scale = node.attrs.get("scale") or graph.probes[0].shape(q)[-1] ** -0.5
     scores = add("Mul", add("MatMul", q, k), graph.constant(scale, dtype))
     scores = scores if added is None else add("Add", scores, added)
     if mask is not None:
-        hidden = _hidden(graph, mask, keys, batch=graph.shapes(q)[0][0])
+        hidden = _hidden(graph, mask, keys, batch=graph.probes[0].shape(q)[0])
         fill = graph.constant(node.attrs.get("mask_filter_value", -1e4), dtype)
         scores = add("Add", scores, add("Where", hidden, fill, graph.constant(0, dtype)))
     if node.attrs.get("unidirectional"):
@@ -85,7 +85,7 @@ def _attend(
 
 def _hidden(graph: Graph, mask: gs.Tensor, keys: gs.Tensor, batch: int) -> gs.Tensor:
     """bool [batch, 1, queries or 1, keys]: the hidden keys, from lengths or from a mask of rank 2 or 3."""
-    shape = graph.shapes(mask)[0]
+    shape = graph.probes[0].shape(mask)
     if shape == (batch,):
         lengths = graph.add("Unsqueeze", graph.add("Cast", mask, to=7), [1, 2, 3])
         return graph.add("GreaterOrEqual", count_to(graph, keys), lengths)

@@ -18,7 +18,7 @@ def rotary_embedding(graph: Graph, node: gs.Node) -> list[gs.Tensor | None]:
     x, positions, cos, sin = node.inputs
     if node.attrs.get("is_packed_batching"):
         raise Declined("takes a packed batch")
-    shape, pairs = graph.shapes(x)[0], graph.shapes(cos)[0][-1]
+    shape, pairs = graph.probes[0].shape(x), graph.probes[0].shape(cos)[-1]
     rotary_size, heads = node.attrs.get("rotary_embedding_dim"), node.attrs.get("num_heads")
     head_size = shape[-1] if len(shape) == 4 else shape[-1] // heads if rotary_size else 2 * pairs
     if graph.rank(positions) < 2:
@@ -35,7 +35,7 @@ def group_query_attention(graph: Graph, node: gs.Node) -> list[gs.Tensor | None]
     if attrs.get("smooth_softmax", 0) > 0 or any(tensor.name for tensor in node.inputs[_FIRST_UNSUPPORTED_INPUT:]):
         raise Declined("has a smooth softmax, or an input after `attention_bias`")
     heads, kv_heads, qkv = attrs["num_heads"], attrs["kv_num_heads"], list(node.inputs[:3])
-    dtype, width = graph.dtype(qkv[0]), graph.shapes(qkv[0])[0][-1]
+    dtype, width = graph.dtype(qkv[0]), graph.probes[0].shape(qkv[0])[-1]
     head_size = width // heads if qkv[1].name else width // (heads + 2 * kv_heads)
     if not qkv[1].name:
         qkv = cut_columns(graph, qkv[0], [count * head_size for count in (heads, kv_heads, kv_heads)])
@@ -44,7 +44,7 @@ def group_query_attention(graph: Graph, node: gs.Node) -> list[gs.Tensor | None]
         first = optional_input(node, 9)
         positions = _counted_from(graph, graph.constant([0]) if first is None else first, length)
         cos, sin = (add("Gather", table, positions) for table in node.inputs[7:9])
-        rotary_size, interleaved = 2 * graph.shapes(cos)[0][-1], bool(attrs.get("rotary_interleaved"))
+        rotary_size, interleaved = 2 * graph.probes[0].shape(cos)[-1], bool(attrs.get("rotary_interleaved"))
         qkv[:2] = (rotate(graph, x, cos, sin, head_size, rotary_size, interleaved) for x in qkv[:2])
 
     q, k, v = (transpose(graph, add("Reshape", x, [0, 0, -1, head_size]), BY_HEAD) for x in qkv)

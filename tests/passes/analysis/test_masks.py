@@ -220,3 +220,19 @@ def test_a_query_that_sees_no_key_is_as_in_the_source_where_a_result_reads_it():
     source = encoder(mask="where", band="window", head="unmasked mean")
     inputs, _ = feed(source, (2, 14), 15)
     assert_close(run(trtfuse.optimize(source).model, inputs)["pooled"], run(source, inputs)["pooled"])
+
+
+@pytest.mark.parametrize("has_stripe", [False, True])
+def test_a_window_is_guarded_unless_no_far_key_can_be_seen(has_stripe):
+    def visible(m):
+        stripe = m.op("Equal", m.op("Div", m.op("Abs", m.ahead), 5), 121)
+        return m.op("And", m.keys(m.real), m.op("Or", m.near(8), stripe) if has_stripe else m.near(8))
+
+    source = custom(visible=visible, positions=0)
+    result, (inputs, real) = trtfuse.optimize(source, verify=False), unseen_inputs(source, batch=1, seq=620)
+    assert attention_of(result) == ("FusedAttentionMasked", 8, 8)
+    if has_stripe:
+        with pytest.raises(Exception, match="sequence_is_longer"):
+            run(result.model, inputs)
+    else:
+        np.testing.assert_allclose(run(result.model, inputs)["out"][real], run(source, inputs)["out"][real], atol=1e-4)

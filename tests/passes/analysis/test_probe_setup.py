@@ -93,3 +93,22 @@ def test_the_export_is_not_blamed_for_inputs_that_were_guessed(inputs, body, wor
     with pytest.raises(trtfuse.Unsupported, match=words) as raised:
         trtfuse.optimize(source)
     assert "at fault" not in str(raised.value)
+
+
+LOOKUPS = {
+    "i = Transpose(ids)  j = Transpose(i)  y = Gather(table, j)": False,
+    "known = Less(ids, ten)  i = Where(known, ids, zero)  y = Gather(table, i)": True,
+    "i = Slice(ids, first, second, second)  y = Gather(table, i)": True,
+}
+
+
+@pytest.mark.parametrize("body", LOOKUPS)
+def test_a_table_bounds_an_input_only_if_all_of_it_gets_there_unchanged(body):
+    constants = {"table": (10, 4), "ten": 10, "zero": 0, "first": [0], "second": [1]}
+    source = graph(f"(int64[b, s] ids) => (float[b, t, 4] y) {{{body}}}", **constants)
+    session, inputs = trtfuse.load(trtfuse.optimize(source)), {"ids": np.array([[3, 25]])}
+    if LOOKUPS[body]:
+        np.testing.assert_array_equal(session.run(inputs)["y"], run(source, inputs)["y"])
+    else:
+        with pytest.raises(trtfuse.Error, match="holds 25, and the allowed range is 0 to 9"):
+            session.run(inputs)

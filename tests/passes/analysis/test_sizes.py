@@ -51,3 +51,67 @@ def test_a_cut_to_the_longest_row_is_not_taken_for_the_padded_length():
     inputs, real = unseen_inputs(source)
     inputs["mask"][:, -20:] = 0
     assert_right(source, trtfuse.optimize(source, verify=False), inputs, real)
+
+
+def of_the_rows(take):
+    """Each row's first token, less the mean of some rows'."""
+
+    def head(m, x):
+        first = m.op("Gather<axis = 1>", x, 0)
+        return m.op("Sub", first, m.op("ReduceMean", take(m, first), [0]))
+
+    return head
+
+
+def top_rows(m, x):
+    m.lines.append(f"top, places = TopK<axis = 0>({x}, {m.op('Min', m.op('Unsqueeze', m.rows, [0]), [20])})")
+    return m.op("Mul", "top", m.floats(m.op("Shape<end = 1>", "top")))
+
+
+def every_32nd_transposed(m, x):
+    rows = m.op("Slice", x, [0], [2**62], [0], [32])
+    return m.op("Reshape", m.op("Transpose", rows), m.op("Shape", rows))
+
+
+SOME_ROWS = {
+    "the first 32": lambda m, x: m.op("Slice", x, [0], [32], [0]),
+    "the last 32": lambda m, x: m.op("Slice", x, [-32], [2**62], [0]),
+    "every 32nd": lambda m, x: m.op("Gather", x, m.op("Range", 0, m.rows, 32)),
+    "every 32nd, transposed": every_32nd_transposed,
+    "all, and those past 32 again": lambda m, x: m.op("Concat<axis = 0>", x, m.op("Slice", x, [32], [2**62], [0])),
+    "the top 20": top_rows,
+}
+
+
+@pytest.mark.parametrize("name", SOME_ROWS)
+def test_a_part_of_the_batch_is_not_taken_for_what_small_batches_show(name):
+    source = custom(head=of_the_rows(SOME_ROWS[name]))
+    result = trtfuse.optimize(source, varlen="packed", verify=False)
+    assert_right(source, result, *unseen_inputs(source, batch=70, seq=6))
+
+
+@pytest.mark.parametrize(("op", "packs"), [("ReduceSum", True), ("ReduceMean", False)])
+def test_the_first_columns_are_fewer_in_a_short_batch(op, packs):
+    source = custom(head=lambda m, x: m.op(op, m.op("Slice", m.weighted(x), [0], [5], [1]), [1]))
+    result = trtfuse.optimize(source, varlen="auto", verify=False)
+    assert (result.report.varlen == "packed") == packs
+    inputs, real = unseen_inputs(source, seq=9)
+    inputs["mask"][:, 3:] = 0
+    assert_right(source, result, inputs, real)
+
+
+def test_a_column_that_is_sliced_and_squeezed_is_a_pick():
+    source = custom(head=lambda m, x: m.op("Squeeze", m.op("Slice", x, [1], [2], [1]), [1]))
+    result = trtfuse.optimize(source, varlen="packed", verify=False)
+    assert "column 1, which a pooler reads, is not padding" in result.report.assumes
+    assert_right(source, result, *unseen_inputs(source))
+
+
+def test_a_rewrite_that_holds_up_to_the_longest_length_is_guarded_even_if_optimized_again():
+    source = graph(
+        f"{X} => (float[b, t, 8] y) {{c = Slice(x, zero, cut, one)  y = Neg(c)}}", zero=[0], cut=[700], one=[1]
+    )
+    once = trtfuse.optimize(source, verify=False).model
+    for model in (once, trtfuse.optimize(once, verify=False).model):
+        with pytest.raises(Exception, match="sequence_is_longer"):
+            run(model, {"x": np.zeros((1, 800, 8), "f")})

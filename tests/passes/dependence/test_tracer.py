@@ -9,7 +9,7 @@ from tests.support.compare import graph, run
 from trtfuse.compiler.pipeline import fuse
 from trtfuse.options import Settings
 from trtfuse.passes.analysis.padding_reach import free_axes
-from trtfuse.passes.dependence.polynomial import Polynomial, Symbol, flatten, unflatten
+from trtfuse.passes.ir.symbolic.polynomial import Polynomial, Symbol, flatten, unflatten
 from trtfuse.result import read_source
 
 BATCH, SEQ = (Polynomial.of(Symbol(name, None)) for name in ("batch", "seq"))

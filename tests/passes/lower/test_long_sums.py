@@ -98,4 +98,4 @@ def test_a_sources_own_product_with_its_mask(product):
 def test_only_fp16_gets_a_second_product():
     source = encoder(head="mean")
     models = [trtfuse.optimize(source, x, "packed", verify=False).model for x in ("fp32", "bf16", "fp16")]
-    assert [ops(model)["MatMul"] for model in models] == [2, 2, 3]
+    assert [ops(model)["MatMul"] for model in models] == [3, 3, 4]

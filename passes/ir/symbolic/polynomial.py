@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 Sources = frozenset[Hashable]  # what a value depends on: see `element.Source`
-_UNREACHABLE = 10**9  # exporters write "to the end" as this or more, and no size comes near it
+UNREACHABLE = 10**9  # exporters write "to the end" as this or more, and no size comes near it
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,11 @@ class Polynomial:
     def __hash__(self) -> int:
         return self._hash
 
+    def __repr__(self) -> str:
+        """It is the same in every run, unlike the order of `terms`, so nodes and proofs are ordered by it."""
+        terms = ([str(factor), *sorted(repr(s.name) for s in monomial)] for monomial, factor in self.terms.items())
+        return " + ".join(sorted(map(" * ".join, terms))) or "0"
+
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Polynomial):
             return self.terms == other.terms
@@ -51,6 +56,15 @@ class Polynomial:
         for monomial, factor in Polynomial.of(other).terms.items():
             terms[monomial] = terms.get(monomial, 0) + factor
         return Polynomial(terms)
+
+    def __radd__(self, other: int) -> "Polynomial":
+        return self + other
+
+    def __rsub__(self, other: int) -> "Polynomial":
+        return -self + other
+
+    def __rmul__(self, other: int) -> "Polynomial":
+        return self * other
 
     def __neg__(self) -> "Polynomial":
         return Polynomial({monomial: -factor for monomial, factor in self.terms.items()})
@@ -114,7 +128,7 @@ class Polynomial:
 
     @property
     def is_never_negative(self) -> bool:
-        return self.lowest >= 0 or (self.lowest == -math.inf and self.terms.get((), 0) >= _UNREACHABLE - 1)
+        return self.lowest >= 0 or (self.lowest == -math.inf and self.terms.get((), 0) >= UNREACHABLE - 1)
 
     def is_within(self, size: "Polynomial") -> bool:
         """Whether it is always from 0 to `size - 1`."""
@@ -142,7 +156,7 @@ def some_index(name: Hashable, size: Polynomial, *like: Polynomial) -> Polynomia
 
 def divide(dividend: Polynomial, divisor: Polynomial) -> tuple[Polynomial, Polynomial] | None:
     """The quotient and the remainder, if both are polynomials."""
-    quotient, rest = _split_off_multiples(dividend, divisor)
+    quotient, rest = split_off_multiples(dividend, divisor)
     return (quotient, rest) if rest.is_within(divisor) else None
 
 
@@ -157,7 +171,7 @@ def unflatten(flat: Polynomial, shape: Index) -> Index:
     """The inverse of `flatten`. A coordinate that is no polynomial becomes a new symbol."""
     index: list[Polynomial] = []
     for size in reversed(shape[1:]):
-        quotient, rest = _split_off_multiples(flat, size)
+        quotient, rest = split_off_multiples(flat, size)
         if rest.highest < 0:  # the last column, `row * seq + seq - 1`, has just split as `(row + 1) * seq - 1`
             quotient, rest = quotient - 1, rest + size
         if not rest.is_within(size):
@@ -172,7 +186,7 @@ def unflatten(flat: Polynomial, shape: Index) -> Index:
     return (flat, *reversed(index)) if shape else ()
 
 
-def _split_off_multiples(dividend: Polynomial, divisor: Polynomial) -> tuple[Polynomial, Polynomial]:
+def split_off_multiples(dividend: Polynomial, divisor: Polynomial) -> tuple[Polynomial, Polynomial]:
     """`quotient` and `rest` with `dividend == quotient * divisor + rest`, where `rest` has the other terms."""
     if len(divisor.terms) != 1:
         return ZERO, dividend

@@ -1,0 +1,1 @@
+"""Shapes as expressions in the inputs' sizes, which hold for every input."""
