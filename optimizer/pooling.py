@@ -11,7 +11,7 @@ from trtfuse.passes.ir.signature import Padding
 
 from .checkpoints.configs import modules_of
 from .checkpoints.layout import purpose_of
-from .checkpoints.named import Named, is_file, read_named, repository_of
+from .checkpoints.named import KEEP_THE_HEAD, Named, is_file, read_named, repository_of
 from .checkpoints.pooling_graph import Start, with_head
 from .checkpoints.pooling_modules import EMBEDDING, LOGITS, Head, Normalize, read_head
 from .checkpoints.repository import Repository
@@ -47,8 +47,7 @@ def _require_no_head(repository: Repository, pooling: str) -> None:
     """The states under a reranker's head, or a ColBERT's, were never trained to be pooled."""
     kinds = {"reranker": "scores or classifies texts", "by token": "has a head that works on each token"}
     if kind := kinds.get(purpose_of(repository)):
-        advice = "leave out --pooling, or to pool its encoder anyway, save that alone with transformers' AutoModel"
-        raise Unsupported(f"{repository} {kind}, and pooling {pooling} would drop its head; {advice}")
+        raise Unsupported(f"{repository} {kind}, and pooling {pooling} would drop its head; {KEEP_THE_HEAD}")
 
 
 def without_pooling(named: Named, settings: Settings) -> LightModel:
@@ -61,24 +60,12 @@ def without_pooling(named: Named, settings: Settings) -> LightModel:
         raise Error("normalize applies to pooled vectors; give --pooling mean, cls, last or max with it")
     if earlier or named.modules is None:
         return source
-    outputs, purpose = [info.name for info in source.proto.graph.output], None
-    with contextlib.suppress(Error):  # files that are not needed cannot fail the run
-        purpose = purpose_of(named.modules)
-        if source.text and purpose == "reranker" and len(modules_of(named.modules)) > 1:
-            cause = "its scores come from modules that --pooling auto applies"
-            return replace(
-                source, text=None, answers=None, notes=[*source.notes, f"the result takes no text, since {cause}"]
-            )
-        if source.text and purpose == "embedder" and EMBEDDING in outputs:  # the file has the modules in it
-            source = replace(source, text=replace(source.text, pools_prompt=read_head(named.modules).pools_prompt))
-    if (
-        purpose in ("embedder", "plain")
-        and settings.pooling is None
-        and EMBEDDING not in outputs
-        and set(outputs) & set(_STATES)
-    ):
-        mode = "auto" if purpose == "embedder" else "mean, cls, last or max"
-        source.notes.append(f"the output has a row for each token; --pooling {mode} gives an embedding of each text")
+    outputs = {info.name for info in source.proto.graph.output}
+    if settings.pooling is None and EMBEDDING not in outputs and outputs & set(_STATES):
+        with contextlib.suppress(Error):  # files that are not needed cannot fail the run
+            if mode := {"embedder": "auto", "plain": "mean, cls, last or max"}.get(purpose_of(named.modules)):
+                advice = f"--pooling {mode} gives an embedding of each text"
+                source.notes.append(f"the output has a row for each token; {advice}")
     return source
 
 

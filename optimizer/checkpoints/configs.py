@@ -26,6 +26,9 @@ class ModelConfig(msgspec.Struct):
     architectures: list[str] | None = None
     max_position_embeddings: int | None = None
     n_positions: int | None = None
+    pad_token_id: int | None = None
+    rope_theta: Any = None
+    rope_parameters: Any = None
     auto_map: dict[str, Any] | None = None  # classes in the repository's own code
     quantization_config: Any = None
     transformers_weights: str | None = None

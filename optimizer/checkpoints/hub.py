@@ -1,4 +1,4 @@
-"""A repository on the Hugging Face hub, at one commit."""
+"""A repository on the Hugging Face hub, at one commit. Its client is imported on first use, since that is slow."""
 
 import contextlib
 import hashlib
@@ -6,9 +6,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-import huggingface_hub
 import msgspec
-from huggingface_hub import constants, errors
 
 from ..errors import Error, one_line
 from ..files import cache_folder, write_bytes
@@ -65,9 +63,11 @@ def open_on_hub(repository: str, revision: str | None) -> HubRepository:
 
 def _listing(repository: str, revision: str | None) -> _Listing:
     """The hub's list of files. It is stored, since the cache cannot tell an absent file from one not fetched."""
+    from huggingface_hub import constants, errors, model_info
+
     stored = cache_folder() / "hub" / f"{hashlib.sha256(f'{repository} {revision}'.encode()).hexdigest()[:24]}.json"
     try:
-        info = huggingface_hub.model_info(repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        info = model_info(repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         if isinstance(error, errors.RevisionNotFoundError):
             raise Error(f"Hugging Face repository {repository} has no branch, tag or commit {revision!r}") from None
@@ -83,14 +83,16 @@ def _listing(repository: str, revision: str | None) -> _Listing:
 
 def _listing_of_whole_download(repository: str, revision: str | None, failure: Exception) -> _Listing:
     """The list that `hf download` leaves, if it has left one."""
+    from huggingface_hub import errors, get_cached_repo_tree, try_to_load_from_cache
+
     config = None
     with contextlib.suppress(ValueError):  # not a valid id
-        config = huggingface_hub.try_to_load_from_cache(repository, "config.json", revision=revision)
+        config = try_to_load_from_cache(repository, "config.json", revision=revision)
     if not isinstance(config, str):
         raise Error(f"{repository} is no file or folder here, and on Hugging Face {_why_not(failure)}") from None
     snapshot = Path(config).parent
     try:
-        tree = huggingface_hub.get_cached_repo_tree(repository, revision=snapshot.name)
+        tree = get_cached_repo_tree(repository, revision=snapshot.name)
     except errors.CachedRepoTreeNotFoundError:
         cause = f"the cache may hold only a part of {repository}, and on Hugging Face {_why_not(failure)}"
         raise Error(f"{cause}; if you know that it is whole, give the folder {snapshot}") from None
@@ -98,13 +100,17 @@ def _listing_of_whole_download(repository: str, revision: str | None, failure: E
 
 
 def _download(repository: str, name: str, commit: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, name, revision=commit))
+        return Path(hf_hub_download(repository, name, revision=commit))
     except Exception as error:
         raise Error(f"cannot download {name} of {repository}: on Hugging Face {_why_not(error)}") from None
 
 
 def _why_not(error: Exception) -> str:
+    from huggingface_hub import constants, errors
+
     if isinstance(error, errors.GatedRepoError):
         return "it is gated; accept its terms on its page, and log in with `hf auth login` or HF_TOKEN"
     if isinstance(error, errors.RepositoryNotFoundError):

@@ -28,5 +28,5 @@ class Findings(msgspec.Struct, kw_only=True):
     text_fault: str | None = None  # why there is no text, although there is a tokenizer
     answers: Answers | None = None
     route: str | None = None  # the one that a Router took
-    unread_head: str | None = None  # a weight that no class of `transformers` reads, in an architecture that it lacks
+    unread_head: str | None = None  # a weight of a head that no class of `transformers` reads
     notes: list[str] = []

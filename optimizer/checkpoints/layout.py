@@ -34,7 +34,8 @@ def purpose_of(repository: Repository) -> Purpose:
         return "embedder"
     if architecture.endswith("ForSequenceClassification"):
         return "reranker"
-    if len(kinds) > 1 or "colbert" in architecture.lower():
+    # ColBERT's own library lists no modules. It leaves that file, and a class of its own in the config.
+    if len(kinds) > 1 or repository.has("artifact.metadata") or "colbert" in architecture.lower():
         return "by token"
     return "reranker" if architecture.endswith("ForCausalLM") and _frames_pairs(repository) else "plain"
 

@@ -10,17 +10,20 @@ from ..formats.metadata import KEY
 from ..onnx_model.light_model import LightModel
 from ..onnx_model.read import read_model
 from ..options import Origin, Settings
-from .configs import transformer_of
+from ..text.spec import TextSpec
+from .configs import modules_of, transformer_of
 from .exports import INSTALL_EXTRA, earlier_export, lacking_packages, new_export
 from .hub import HubRepository, open_on_hub
 from .job import MODULES, Findings, Job
-from .layout import has_tokenizer, weight_files
+from .layout import has_tokenizer, purpose_of, weight_files
 from .planning import plan_job, require_same_weights, require_stock_tokenizer
+from .pooling_modules import EMBEDDING, pools_prompt
 from .repository import Repository, repository_around
 from .tokenizer_files import NeedsLibrary, read_text_spec
 
 Name = str | os.PathLike[str]
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*")
+KEEP_THE_HEAD = "leave out --pooling, or to pool the encoder anyway, save that alone with transformers' AutoModel"
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ def read_named(
     if is_file(name):
         if settings.route:
             raise Error(f"route chooses among those of a checkpoint's Router, and {name} is a file")
-        return _read_file(Path(name), repository, settings)
+        return _read_file(Path(name), repository, settings, with_modules)
     shipped = repository.onnx_file()
     model = read_model(repository.onnx_path(shipped)) if shipped else None
     if model and _is_result(model):
@@ -91,20 +94,21 @@ def read_named(
     assert model is not None
     if encoder_only and findings.unread_head:
         cause = f"{repository} has a head of its own, with the weight {findings.unread_head}"
-        raise Unsupported(f"{cause}, and pooling would drop it; export the model to ONNX yourself, and give that file")
+        raise Unsupported(f"{cause}, and pooling would drop it; {KEEP_THE_HEAD}")
     origin = Origin(route=findings.route, stock_classes=settings.stock_classes)
     if isinstance(repository, HubRepository):
         origin = replace(origin, repository=repository.id, commit=repository.commit)
     model = replace(model, is_for_text=findings.is_exported, origin=None if origin == Origin() else origin)
-    return _with_findings(model, findings, modules)
+    return _with_findings(model, findings, modules, with_modules)
 
 
-def _read_file(file: Path, repository: Repository, settings: Settings) -> Named:
+def _read_file(file: Path, repository: Repository, settings: Settings, with_modules: bool) -> Named:
     """The user has chosen this graph, so any weights beside it do not count."""
     model = read_model(file)
     if _is_result(model):
         return Named(model, repository)
-    return _with_findings(model, _read_tokenizer(model, repository, settings, is_required=False), repository)
+    findings = _read_tokenizer(model, repository, settings, is_required=False)
+    return _with_findings(model, findings, repository, with_modules)
 
 
 def _is_result(model: LightModel) -> bool:
@@ -147,10 +151,22 @@ def _read_tokenizer(model: LightModel, repository: Repository, settings: Setting
         return Findings(text_fault=str(error))
 
 
-def _with_findings(model: LightModel, findings: Findings, modules: Repository) -> Named:
-    notes = [*model.notes, *findings.notes]
-    if findings.text_fault:
-        notes.append(f"the result takes no text, since {findings.text_fault}")
-    return Named(
-        replace(model, text=findings.text, answers=findings.answers, notes=notes), modules, findings.text_fault
-    )
+def _with_findings(model: LightModel, findings: Findings, modules: Repository, with_modules: bool) -> Named:
+    text, fault = findings.text, findings.text_fault
+    if text and not with_modules:
+        try:
+            text = _text_without_modules(text, model, modules)
+        except Error as error:
+            text, fault = None, str(error)
+    notes = [*model.notes, *findings.notes, *([f"the result takes no text, since {fault}"] if fault else [])]
+    return Named(replace(model, text=text, answers=findings.answers, notes=notes), modules, fault)
+
+
+def _text_without_modules(text: TextSpec, model: LightModel, modules: Repository) -> TextSpec:
+    """For a graph that keeps its own outputs. `embed` and `score` must not take those for the modules' answers."""
+    purpose = purpose_of(modules)
+    if purpose == "reranker" and len(modules_of(modules)) > 1:
+        raise Unsupported("its scores come from modules that only --pooling auto applies")
+    if purpose == "embedder" and any(info.name == EMBEDDING for info in model.proto.graph.output):
+        return replace(text, pools_prompt=pools_prompt(modules))  # the graph has those modules in it
+    return text

@@ -109,6 +109,10 @@ def read_head(repository: Repository) -> Head:
     return replace(head, output=LOGITS if is_reranker else EMBEDDING)
 
 
+def pools_prompt(repository: Repository) -> bool:
+    return all(_pooling(repository, module)[2] for module in modules_of(repository) if module.kind == "Pooling")
+
+
 def require_known_activations(repository: Repository) -> None:
     """For a Dense module whose activation is not PyTorch's, sentence-transformers would take a tanh in its place."""
     for module in all_modules(repository):

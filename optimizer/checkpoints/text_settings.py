@@ -28,11 +28,12 @@ def with_pipeline_settings(spec: TextSpec, repository: Repository) -> TextSpec:
     prompts = {name: prompt or "" for name, prompt in (pipeline.prompts or {}).items()}
     if purpose == "embedder":  # the library takes these two names for any
         prompts |= {name: "" for name in ("query", "document") if name not in prompts}
-    limit = spec.max_length if "model_max_length" in own.for_tokenizer else own.max_seq_length or spec.max_length
+    asked = stated_limit(own.for_tokenizer.get("model_max_length") or own.max_seq_length)
+    is_rotary = bool(config.rope_theta or config.rope_parameters)  # it has no table to run out of
     spec = replace(
         spec,
         tokenizer=_in_lower_case(spec.tokenizer) if own.do_lower_case else spec.tokenizer,
-        max_length=within_positions(limit, config),
+        max_length=asked if asked and is_rotary else _within_positions(asked or spec.max_length, config),
         prompts=prompts,
         default_prompt=pipeline.default_prompt_name,
         activation=None if purpose == "embedder" else _activation(pipeline, config),
@@ -42,14 +43,14 @@ def with_pipeline_settings(spec: TextSpec, repository: Repository) -> TextSpec:
 
 
 def stated_limit(length: float | None) -> int | None:
-    return int(length) if length and 1 <= length < _NO_LIMIT else None
+    return int(length) if isinstance(length, int | float) and 1 <= length < _NO_LIMIT else None
 
 
-def within_positions(limit: float | None, config: ModelConfig) -> int | None:
-    """No more than the model has positions for. A table such as RoBERTa's 514 has two reserved rows."""
+def _within_positions(limit: int | None, config: ModelConfig) -> int | None:
+    """No more than the model has positions for. A table such as RoBERTa's 514 starts after the row of its pad id."""
     rows = config.max_position_embeddings or config.n_positions
-    positions = rows - 2 if rows and rows % 16 == 2 else rows
-    return min(filter(None, (stated_limit(limit), stated_limit(positions))), default=None)
+    positions = rows - 2 if rows and rows % 16 == 2 and config.pad_token_id != 0 else rows
+    return min(filter(None, (limit, stated_limit(positions))), default=None)
 
 
 def _in_lower_case(content: str) -> str:

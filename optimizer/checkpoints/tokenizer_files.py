@@ -37,6 +37,7 @@ _HARMLESS = {
     "truncation_strategy",
     "use_default_system_prompt",
     "use_fast",
+    "vocab_size",
 }
 _TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
 _TOKEN_FLAGS = ("lstrip", "rstrip", "single_word", "normalized", "special")

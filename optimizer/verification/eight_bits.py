@@ -91,7 +91,7 @@ def with_first_step(second: Verification, first: Verification | None) -> Verific
     if first is None or second.eight_bits is None:
         return second
     both = replace(second.eight_bits, unrounded_error=first.error, unrounded_tolerance=first.tolerance)
-    return replace(second, eight_bits=both)
+    return replace(second, eight_bits=both, library=first.library)
 
 
 def losses_to_record(found: Verification) -> dict[str, float]:

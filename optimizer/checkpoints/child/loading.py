@@ -20,6 +20,7 @@ _LOCAL = {"local_files_only": True, "trust_remote_code": False}
 _OUTPUTS = {"": ("last_hidden_state",), "QuestionAnswering": ("start_logits", "end_logits")}
 # By the name that sentence-transformers gives what its Transformer returns: the field of the model's output.
 _FIELDS = {"token_embeddings": "last_hidden_state", "scores": "logits", "causal_logits": "logits"}
+_PROJECTION = "linear.weight"  # of each token, as ColBERT's own library stores it beside an ordinary encoder
 
 
 @dataclass
@@ -68,6 +69,8 @@ def load(repository: Repository, job: Job, attention: str) -> Loaded:
     is_known = all(hasattr(transformers, name) for name in loaded.model.config.architectures or ())
     if not is_known and loaded.pipeline is None:
         loaded.unread_head = min(report["unexpected_keys"], default=None)
+    elif _PROJECTION in report["unexpected_keys"] and loaded.pipeline is None:
+        loaded.unread_head = _PROJECTION
     loaded.model.config.use_cache = False
     if "decoder." in unread:
         loaded.model = loaded.model.get_encoder()

@@ -7,7 +7,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import torch
 
 from ...errors import Error, one_line
@@ -15,16 +14,17 @@ from ...text.answers import Answers, Example, other_tokens
 from ...text.sentences import SENTENCES
 from ...text.spec import Chat, TextSpec
 from ...text.tokenizing import Tokenizer
-from ..configs import ModelConfig, Module, transformer_config, transformer_of
+from ..configs import Module, transformer_config, transformer_of
 from ..job import Findings
 from ..layout import purpose_of
 from ..repository import Repository
 from ..special_tokens import add_start_and_end
-from ..text_settings import stated_limit, with_pipeline_settings, within_positions
+from ..text_settings import stated_limit, with_pipeline_settings
 from .loading import Loaded, load_tokenizer, require_vocabulary
 
 _LONGEST_ANSWERED = 1024  # tokens. Of a longer text only the tokens are recorded, since PyTorch would take minutes.
 _LONGEST_RECORDED = 2**17
+_POSITION_TABLES = ("position_embeddings", "embed_positions", "wpe")
 _LONG = " ".join(SENTENCES * 3)
 # The arguments to a tokenizer's call that are applied, with the values that they may have. Padding changes nothing.
 _CALL_ARGUMENTS = {
@@ -127,8 +127,8 @@ def _pipeline_spec(loaded: Loaded, asked: dict[str, Any], notes: list[str]) -> T
     # A template has its own start and end tokens.
     spec = _tokenizer_spec(tokenizer, {} if chat else asked, notes)
     for_route = {"query": first.query_length, "document": first.document_length}.get(loaded.task or "")
-    config = msgspec.convert(first.config.to_dict(), ModelConfig)
-    limit = within_positions(call.get("max_length") or for_route or spec.max_length, config)
+    limits = (call.get("max_length") or for_route or spec.max_length, _learned_positions(first.model))
+    limit = min(filter(None, limits), default=None)
     if limit:  # where the library's own limit is past the positions, it would fail on a long text
         first.processing_kwargs = first.processing_kwargs | {"text": call | {"max_length": limit}, "common": {}}
     if tokenizer.pad_token is None:  # the library always asks for padding
@@ -137,6 +137,15 @@ def _pipeline_spec(loaded: Loaded, asked: dict[str, Any], notes: list[str]) -> T
     return replace(
         spec, max_length=limit, prompts=dict(pipeline.prompts), default_prompt=pipeline.default_prompt_name, chat=chat
     )
+
+
+def _learned_positions(model: Any) -> int | None:
+    """How many tokens its table of positions allows, if it has one. RoBERTa's starts after a row for padding."""
+    for name, table in model.named_modules():
+        if isinstance(table, torch.nn.Embedding) and name.endswith(_POSITION_TABLES):
+            reserved = getattr(table, "offset", 0) or (0 if table.padding_idx is None else table.padding_idx + 1)
+            return table.num_embeddings - reserved
+    return None
 
 
 def _asked_of_tokenizer(repository: Repository, transformer: Module) -> dict[str, Any]:

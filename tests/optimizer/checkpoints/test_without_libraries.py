@@ -175,6 +175,8 @@ def test_a_rerankers_modules_are_applied_or_it_gives_no_score(tmp_path):
     for source, pooling in ((tmp_path, "none"), (tmp_path / "model.onnx", None)):
         with pytest.raises(trtfuse.Unsupported, match="no tokenizer"):
             trtfuse.load(trtfuse.optimize(source, pooling=pooling, verify=False)).score(PAIRS)
+    with pytest.raises(trtfuse.Unsupported):
+        trtfuse.load(tmp_path).score(PAIRS)
     with pytest.raises(trtfuse.Unsupported, match="pooling mean would drop its head"):
         trtfuse.optimize(tmp_path, pooling="mean")
     reranker(tmp_path, ("CNN", {}))
