@@ -12,7 +12,7 @@ from .checkpoints.named import Named, is_file, read_named, repository_of
 from .compiler.pipeline import fuse
 from .errors import Unsupported
 from .formats.metadata import read_metadata
-from .formats.profiles import ProfileSpec, default_seq, for_whole_texts
+from .formats.profiles import LONGEST_BY_DEFAULT, ProfileSpec, default_seq, for_whole_texts
 from .onnx_model.light_model import LightModel
 from .onnx_model.read import Model
 from .options import Settings
@@ -32,7 +32,7 @@ def read_with_defaults(model: Model, settings: Settings) -> tuple[LightModel, Se
         else:
             source = read_with_pooling(model, settings, repository)
     varlen = settings.varlen or ("auto" if is_checkpoint else "off")
-    return _with_text_length(source, settings), replace(settings, varlen=varlen)
+    return _never_cut_unasked(_with_text_length(source, settings), settings), replace(settings, varlen=varlen)
 
 
 def _as_published(named: Named, settings: Settings) -> LightModel:
@@ -69,4 +69,17 @@ def _with_text_length(source: LightModel, settings: Settings) -> LightModel:
     longest = fused.source.signature.longest
     if not (fused.source.text and fused.interface.pooled_outputs and longest):
         return source
+    if longest >= LONGEST_BY_DEFAULT:  # the probes stopped there, and not the model
+        return for_text
     return replace(for_text, text=replace(source.text, max_length=length_limit(source.text, longest)))
+
+
+def _never_cut_unasked(source: LightModel, settings: Settings) -> LightModel:
+    """Where the model would read more of a text than the default profiles hold, such a text is refused."""
+    if source.text is None or not source.is_for_text or settings.max_length or ProfileSpec(settings).longest:
+        return source
+    if (limit := source.text.max_length) is None:  # only its library can say that it has no limit at all
+        reads_more = source.answers is not None and source.answers.output is not None
+    else:
+        reads_more = limit > LONGEST_BY_DEFAULT
+    return replace(source, text=replace(source.text, refuses_longer=True)) if reads_more else source

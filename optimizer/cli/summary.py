@@ -107,7 +107,11 @@ def _quantization(report: Report) -> list[str]:
 def _text(report: Report) -> list[str]:
     if (text := report.text) is None:
         return ["no tokenizer came with the model, so it takes token ids"] if report.pooling else []
-    line = "the tokenizer is included" + (f", and truncates at {text.truncates_at} tokens" if text.truncates_at else "")
+    line = "the tokenizer is included"
+    if text.refuses_longer:
+        line += f"; a text of over {text.truncates_at} tokens is an error, unless --max-length truncates it"
+    elif text.truncates_at:
+        line += f", and truncates at {text.truncates_at} tokens"
     if text.truncates_at and text.max_length and text.truncates_at < text.max_length:
         line += f"; the model itself takes {text.max_length}, which --seq can ask for"
     prompts = [f"{name} (the default)" if name == text.default_prompt else name for name in text.prompts]

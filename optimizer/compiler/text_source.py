@@ -61,11 +61,11 @@ def cut_at(length: int, text: TextSpec | None, signature: Signature, asked_for: 
         raise Error(f"max-length is {length}, but the model takes at most {longest} positions; lower it")
     if length > (most := asked_for or longest):
         raise Error(f"max-length is {length}, but seq goes up to {most} only; lower it, or raise --seq")
-    return replace(text, max_length=length, longest_asked=None)
+    return replace(text, max_length=length, longest_asked=None, refuses_longer=False)
 
 
 def describe_text(text: TextSpec, signature: Signature, asked_for: int) -> TakesText:
     """`asked_for` is as in `fit_text`."""
     longest = longest_text(input_tensors(signature), asked_for or signature.longest)
     prompts = [name for name, prompt in text.prompts.items() if prompt]
-    return TakesText(length_limit(text, longest), text.max_length, prompts, text.default_prompt)
+    return TakesText(length_limit(text, longest), text.max_length, prompts, text.default_prompt, text.refuses_longer)

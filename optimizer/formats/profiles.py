@@ -15,7 +15,7 @@ from .interface import TOKENS, DimExpr, Interface, size_at
 Profile = dict[str, list[list[int]]]  # for each input, its MIN, OPT and MAX shapes
 
 _MAX_SIZE = 2**31 - 2
-_LONGEST_BY_DEFAULT = 32768
+LONGEST_BY_DEFAULT = 32768
 _SHORT_TEXTS = ((128, 128), (512, 32))  # rows and lengths. Each holds as many tokens as the default profile.
 
 
@@ -50,7 +50,7 @@ def for_whole_texts(settings: Settings, limit: int | None) -> Settings:
     settings = replace(settings, short_text_profiles=not settings.batch)
     if limit <= usual.most:
         return settings
-    limit = min(limit, _LONGEST_BY_DEFAULT)
+    limit = min(limit, LONGEST_BY_DEFAULT)
     few = Range(1, 1, max(1, batches[0].most * usual.most // limit))
     return replace(settings, batch=[batches[0], few], seq=[usual, Range(1, min(limit, 2 * usual.most), limit)])
 

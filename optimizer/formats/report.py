@@ -68,6 +68,7 @@ class TakesText:
     max_length: int | None  # the model's own limit
     prompts: list[str]
     default_prompt: str | None
+    refuses_longer: bool = False  # whether a text past `truncates_at` is an error instead
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from ..onnx_model.cpu_runner import Arrays
 from ..runtime.session import Session
 from ..runtime.texts import TextRunner
 from ..text.activation import activation_named
-from ..text.tokenizing import Text
+from ..text.tokenizing import Text, TextTooLong
 from .batching import BadRequest, answer
 from .config import TEXT, TEXT_PAIR
 
@@ -96,7 +96,7 @@ def _run_together(
         raise
     except Error as error:
         if len(group) == 1:
-            return dict.fromkeys(group, error)
+            return dict.fromkeys(group, BadRequest(str(error)) if isinstance(error, TextTooLong) else error)
         return {index: _run_together(session, runner, {index: texts}, prompt)[index] for index, texts in group.items()}
     ends = np.cumsum([len(texts) for texts in group.values()])
     return {

@@ -34,6 +34,7 @@ class TextSpec:
     truncates_on_left: bool = False
     inputs: dict[str, InputRole] = field(default_factory=dict)  # what fills each of the model's inputs
     longest_asked: Length | None = None  # the largest `--seq`, if that is below the limit
+    refuses_longer: bool = False  # for a text that the model would take whole, and a default length would cut
     gives_type_ids: bool = True  # if not, a model that takes them gets zeros
     splits_special_tokens: bool = False  # whether "[SEP]" in a text is read as ordinary characters
     special_ids: list[int] = field(default_factory=list)  # one that ends a prompt is not counted as part of it

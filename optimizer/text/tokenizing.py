@@ -15,6 +15,10 @@ from .spec import TextSpec
 Text = str | tuple[str, str]  # one text, or a pair such as a query and a passage
 
 
+class TextTooLong(Error):
+    """The caller's text is at fault, and not the model."""
+
+
 class Tokens(NamedTuple):
     ids: list[int]
     type_ids: list[int]
@@ -50,6 +54,9 @@ class Tokenizer:
     def __init__(self, spec: TextSpec, longest: int | None, warns: bool = True) -> None:
         self._spec, self.limit = spec, length_limit(spec, longest)
         self._own_limit = spec.max_length if warns else None
+        self._most = self.limit if spec.refuses_longer and warns else None
+        if self._most:
+            self.limit = self._most + 1  # so that a text which is too long shows
         self._tokenizer = _set_up(spec, self.limit)
         self._template = None
         if spec.chat:
@@ -65,6 +72,13 @@ class Tokenizer:
             raise
         except Exception as error:
             raise Error(f"the tokenizer failed: {one_line(error, 150)}") from None
+        for text, row in zip(texts, rows):
+            if self._most and len(row.ids) > self._most:
+                start = one_line(repr(text[:60] if isinstance(text, str) else [part[:30] for part in text]), 80)
+                advice = (
+                    f"to truncate it, optimize the model with --max-length {self._most}, or else with a longer --seq"
+                )
+                raise TextTooLong(f"the text that starts {start} has over {self._most} tokens; {advice}")
         is_short = self.limit and self._own_limit and self.limit < self._own_limit
         if is_short and any(len(row.ids) == self.limit for row in rows):
             fault = f"texts are cut at {self.limit} tokens, where the model itself takes {self._own_limit}"

@@ -106,6 +106,31 @@ def test_a_graph_truncates_where_its_summary_says(cli, embedder, tmp_path):
     assert_close(trtfuse.load(longer).embed(TEXTS), WANT)
 
 
+def test_a_default_length_refuses_a_text_that_the_model_would_read_whole(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("trtfuse.defaults.LONGEST_BY_DEFAULT", 520)
+    monkeypatch.setattr("trtfuse.formats.profiles.LONGEST_BY_DEFAULT", 520)
+    write_json(repository(tmp_path / "m", positions=700) / "tokenizer_config.json", {"model_max_length": 600})
+    assert (
+        "over 520 tokens is an error" in cli("optimize", "m", "-o", "out.onnx", "--pooling", "mean", "--no-verify").out
+    )
+    fits, longer = "w9 " * 518, "w9 " * 519
+    want = mean_embeddings([fits], 520, positions=700)
+    assert_close(trtfuse.load(tmp_path / "out.onnx").embed([fits]), want)
+    with pytest.raises(trtfuse.Error, match=r"starts 'w9 w9.*over 520 tokens.*--max-length 520"):
+        trtfuse.load(tmp_path / "out.onnx").embed([longer])
+    assert_close(
+        trtfuse.load(trtfuse.optimize(tmp_path / "out.onnx", max_length=520, verify=False)).embed([longer]), want
+    )
+
+
+def test_a_shipped_reranker_refuses_such_a_text_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("trtfuse.defaults.LONGEST_BY_DEFAULT", 520)
+    monkeypatch.setattr("trtfuse.formats.profiles.LONGEST_BY_DEFAULT", 520)
+    write_json(repository(tmp_path, head="first", positions=700) / "tokenizer_config.json", {"model_max_length": 600})
+    with pytest.raises(trtfuse.Error, match="over 520 tokens"):
+        trtfuse.load(trtfuse.optimize(tmp_path, verify=False)).score([("w8", "w9 " * 530)])
+
+
 def test_an_engine_of_a_result_takes_texts_as_long_as_the_result_does(machine, tmp_path):
     machine.has()
     write_json(repository(tmp_path / "m", positions=700) / "tokenizer_config.json", {"model_max_length": 600})

@@ -18,7 +18,7 @@ from ...onnx_model.light_model import LightModel
 from ...onnx_model.read import read_model
 from ..configs import transformer_of
 from ..job import FINDINGS, MODULES, Findings, Job
-from ..layout import weight_files
+from ..layout import files_to_load, weight_files
 from ..repository import Repository
 from ..shipped import other_weights, safetensors_in
 from .loading import Loaded, load
@@ -30,6 +30,7 @@ Step = Callable[[str], None]
 
 def do_job(repository: Repository, output: Path, job: Job, step: Step) -> None:
     findings = Findings()
+    _require_plain_utf8(repository, job)
     shipped = _shipped_with_same_weights(repository, job, findings, step)
     loaded = _load_and_export(repository, output, job, shipped, findings, step) if job.loader else None
     if loaded:
@@ -40,6 +41,15 @@ def do_job(repository: Repository, output: Path, job: Job, step: Step) -> None:
         step("Recording the checkpoint's own answers")
         record_text(repository, loaded, findings)
     (output / FINDINGS).write_bytes(msgspec.json.encode(findings))
+
+
+def _require_plain_utf8(repository: Repository, job: Job) -> None:
+    """The libraries read no other JSON, and do not say which file they failed on."""
+    for name in files_to_load(repository, job.has_weights):
+        if name.endswith(("config.json", "modules.json", "config_sentence_transformers.json")):
+            with open(repository.path(name), "rb") as file:
+                if (encoding := json.detect_encoding(file.read(4))) != "utf-8":
+                    raise Error(f"{name} is in {encoding}, which its library cannot read; save it as UTF-8 with no BOM")
 
 
 def _shipped_with_same_weights(repository: Repository, job: Job, findings: Findings, step: Step) -> LightModel | None:

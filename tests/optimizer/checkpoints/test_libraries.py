@@ -109,6 +109,10 @@ def test_missing_weights_and_a_repositorys_own_code_are_refused(tmp_path, in_pro
     torch.save(model.state_dict() | {"more": Runs(tmp_path / "ran")}, tmp_path / "pytorch_model.bin")
     with pytest.raises(trtfuse.Error, match="holds more than tensors"):
         trtfuse.optimize(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text("{}", encoding="utf-16")
+    with pytest.raises(trtfuse.Error, match=r"tokenizer_config\.json is in utf-16"):
+        trtfuse.optimize(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text("{}")
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     edit_json(
         tmp_path / "config.json", model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModel": "own.Model"}
