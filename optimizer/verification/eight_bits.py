@@ -51,7 +51,7 @@ def verify_quantized(reference: Reference, subject: Subject, tolerance: float | 
             limits[kind] = min(limits[kind], _SLACK * recorded + _float_limit(reference, subject))
     advice = "leave out --quantize, or accept the loss with --tolerance"
     if subject.metadata.quantize == "fp8":
-        advice = f"try --quantize int8, which often loses less, {advice}"
+        advice = f"try --quantize int8, which often loses less; or {advice}"
     if measured.stated == GENERATED:
         advice = f"real inputs often lose less, so give --samples; or {advice}"
     worst = dict.fromkeys(measured.natural, WORST_SEQUENCE * limit)

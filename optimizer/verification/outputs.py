@@ -13,6 +13,8 @@ from ..onnx_model.cpu_runner import Arrays
 from .reference import Reference
 from .tolerance import FILL, Distance, distance, share_wrong, value_range
 
+_PADDED_RANGE = 4  # times the real tokens' range
+
 
 @dataclass(frozen=True)
 class Expected:
@@ -100,6 +102,11 @@ class Expected:
         A mismatch stands if no element is left, except in a trial of unusual values, which then gives None.
         """
         want, got, is_by_token, is_integer, peak = self._comparable(name, want, got)
+        if is_by_token and (real := self.real) is not None and _has_an_added_fill(want, real) and self._hides_padding:
+            # Under the fill lies a padded token's own value. It is not defined, and has the size of a real token's.
+            is_the_fill = abs(got - want) <= _PADDED_RANGE * value_range(want[real])
+            is_the_fill[real] = False
+            want = np.where(is_the_fill, got, want)
 
         def measure(counts: np.ndarray) -> Distance:
             if is_integer:
@@ -129,8 +136,7 @@ class Expected:
             return
         counts = np.ones(real.shape if is_by_token else len(real), bool)
         if is_by_token and not real.all():
-            padding = self.interface.paddings[0]
-            if reference.is_padding(padding, self.feed, self.outputs, self._token_orders):
+            if self._hides_padding:
                 counts = real | _is_set_on_purpose(want, real)
         elif not is_by_token:
             for column in self.interface.assumes.real_columns:  # `load` does not let these rows pass
@@ -140,7 +146,7 @@ class Expected:
             counts = counts & ~self._rows_that_read(name, ~real & (np.arange(real.shape[1]) == 0))
             yield counts
         blind = reference.blind_queries(self.feed, *real.shape)
-        undefined = (blind & real).any(1)
+        undefined = (blind & real).any(1) & self.is_half
         yield counts & (~undefined[:, None] if is_by_token else ~undefined & ~self._rows_that_read(name, blind & ~real))
 
     def _reads(self, name: str, tokens: np.ndarray) -> np.ndarray:
@@ -151,6 +157,11 @@ class Expected:
     def _rows_that_read(self, name: str, tokens: np.ndarray) -> np.ndarray:
         """bool [batch]: the rows that have one of the `tokens`, and whose pooled output reads it."""
         return np.asarray(tokens.any(1) & self._reads(name, tokens).reshape(len(tokens), -1).any(1))
+
+    @property
+    def _hides_padding(self) -> bool:
+        """Whether the source confirms that the result's padding is padding. The trial must have some."""
+        return self.reference.is_padding(self.interface.paddings[0], self.feed, self.outputs, self._token_orders)
 
     @property
     def _tensors(self) -> list[str]:
@@ -212,6 +223,12 @@ class Expected:
         by_token = np.empty((*real.shape, *rows.shape[1:]))
         by_token[real], by_token[~real] = rows, interface.fill(name, rows.shape[1:])
         return by_token.transpose(np.argsort(interface.token_outputs[name]))
+
+
+def _has_an_added_fill(want: np.ndarray, real: np.ndarray) -> bool:
+    """Whether the source's padding holds a fill plus something else, as in `logits - 1e4 * (1 - mask)`."""
+    padded = want[~real]
+    return bool(np.all(padded <= -FILL) and np.any(padded != padded.round()))
 
 
 def _is_set_on_purpose(want: np.ndarray, real: np.ndarray) -> bool:

@@ -112,7 +112,14 @@ class Reference:
             )
             for spec in signature.inputs
         }
-        return self._agree(outputs, self.run(longer), real, orders)
+        if self._agree(outputs, self.run(longer), real, orders):
+            return True
+        # The source may use the padded length. Another embedding for the id leaves that as it is.
+        if (
+            changed_source := _with_another_row(self.source.model, signature.input(padding.input).limit, padding.value)
+        ) is None:
+            return False
+        return self._agree(outputs, self._unsqueezed(GraphRunner(changed_source).run(feed), feed), real, orders)
 
     def _has_a_mask(self, by_id: Padding, feed: Feed, orders: Mapping[str, list[int]]) -> bool:
         """Whether some other input hides tokens too. The id is then a token that is hidden, and no padding."""
@@ -182,3 +189,21 @@ class Reference:
             return GraphRunner(LightModel(proto, model.weights, model.files), [f"{name}/top" for name in inputs])
         except RunFailed:
             return None
+
+
+def _with_another_row(model: LightModel, height: int, row: int) -> LightModel | None:
+    """A copy in which that row of each lookup table of that height holds other values. None if it has no such table."""
+    proto, weights = onnx.ModelProto(), dict(model.weights)
+    proto.CopyFrom(model.proto)
+    looked_up = {node.input[0] for node in proto.graph.node if node.op_type == "Gather"}
+    tables = [
+        t for t in proto.graph.initializer if t.name in looked_up and len(t.dims) == 2 and t.dims[0] == height > row
+    ]
+    for table in tables:
+        values = np.array(weights[table.name] if table.name in weights else numpy_helper.to_array(table))
+        values[row] = values[row, ::-1] + 1
+        if table.name in weights:
+            weights[table.name] = values
+        else:
+            table.CopyFrom(numpy_helper.from_array(values, table.name))
+    return LightModel(proto, weights, model.files) if tables else None

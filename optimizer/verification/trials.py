@@ -87,6 +87,9 @@ class Trials:
                 value = self._marker(spec, paddings[spec.name], spec.shape(sizes), plan, rng)
             else:
                 value = self._free(spec, spec.shape(sizes), plan, number, rng, sizes.get(SEQ, 1))
+            if spec.takes_any_id and plan.values == "unusual":  # ids past the table, which the source deals with
+                is_padding = spec.name in paddings and value == paddings[spec.name].value
+                value = np.where(is_padding | (rng.random(value.shape) < 0.8), value, value + spec.limit)
             feed[spec.name] = np.array(value, spec.dtype, order="C")
         if self._text:
             _fill_with_text(feed, self._signature, self._text, np.random.default_rng(number))
@@ -97,11 +100,21 @@ class Trials:
                 other = (pad_id + 1) % self._signature.input(name).limit
                 feed[name][first] = np.where(feed[name][first] == pad_id, other, feed[name][first])
             feed[name][~padding.real(feed[padding.input])] = pad_id
+        for name, hidden_id in self._interface.assumes.hidden_ids.items():
+            self._with_another_id(feed, name, hidden_id)
         label = "x".join(str(sizes[axis]) for axis in (BATCH, SEQ) if axis in sizes) or f"static trial {number + 1}"
         if paddings:
             label += f" with {plan.layout}"
         label += " and unusual values" if plan.values == "unusual" else ""
         return Trial(label, feed, plan, RESHAPED if self._text else GENERATED)
+
+    def _with_another_id(self, feed: Feed, name: str, hidden_id: int) -> None:
+        """Change the first token of each row that holds nothing but that id."""
+        padding, ids = self._interface.paddings[0], feed[name]
+        real = padding.real(feed[padding.input])
+        rows = np.flatnonzero(((ids == hidden_id) | ~real).all(1))
+        taken = {hidden_id, padding.value, *self._interface.assumes.pad_ids.values()}
+        ids[rows, real[rows].argmax(1)] = min(set(range(len(taken) + 1)) - taken)
 
     def _packable(self, layout: _Layout) -> _Layout:
         if -1 in self._interface.assumes.real_columns:

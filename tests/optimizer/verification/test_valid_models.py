@@ -53,6 +53,49 @@ def test_trials_keep_their_layouts_around_the_pooled_column():
     assert without.trials == with_padding.trials
 
 
+def test_a_fill_may_be_added_to_large_logits_and_must_stay():
+    def head(m, x):
+        return m.op("Add", m.op("Mul", m.logits(x), 10.0), m.op("Mul", m.op("Sub", 1.0, m.floats("mask")), -1e4))
+
+    result = trtfuse.optimize(source := custom(head=head), varlen="packed").model
+    result.metadata_props[0].value = result.metadata_props[0].value.replace('"-10000.0"', '"-9000.0"')
+    with pytest.raises(trtfuse.CheckFailed, match="output 'out'"):
+        trtfuse.verify(source, result)
+
+
+def test_padding_by_id_in_a_model_that_uses_the_padded_length():
+    source = custom(
+        visible=lambda m: m.keys(m.op("Not", m.op("Equal", "ids", 0))),
+        head=lambda m, x: m.op("Div", x, m.floats(m.length)),
+    )
+    assert_right(source, trtfuse.optimize(source, varlen="inside"), *unseen_inputs(source))
+
+
+def test_an_id_that_attention_hides_costs_no_trial():
+    source = custom(visible=lambda m: m.keys(m.op("And", m.real, m.op("Not", m.op("Equal", "ids", 1)))))
+    with_padding, without = (trtfuse.optimize(source, varlen=mode).report.verification for mode in ("off", "inside"))
+    assert without.trials == with_padding.trials
+
+
+def test_a_real_token_that_sees_no_key_is_compared():
+    """Only a row of one token has such a query. The source gives it the mean of all columns."""
+
+    def give_it_zeros(graph):
+        (node,) = [node for node in graph.nodes if node.op == "FusedAttentionBias"]
+        (hidden,) = graph.layer(op="Less", inputs=[node.inputs[3], np.array(-1e4, "f")], outputs=["hidden"])
+        (many,) = graph.layer(op="Size", inputs=[graph.inputs[0]], outputs=["many"])
+        (is_many,) = graph.layer(op="Greater", inputs=[many, np.array(1)], outputs=["is_many"])
+        (both,) = graph.layer(op="And", inputs=[hidden, is_many], outputs=["both"])
+        node.inputs[3] = graph.layer(op="Where", inputs=[both, np.array(-np.inf, "f"), node.inputs[3]], outputs=["b"])[
+            0
+        ]
+
+    source = custom(visible=lambda m: m.op("And", m.keys(m.real), m.op("Not", m.op("Equal", m.ahead, 0))))
+    trtfuse.optimize(source)
+    with pytest.raises(trtfuse.CheckFailed, match="output 'out'"):
+        trtfuse.optimize(source, after=[give_it_zeros])
+
+
 def best_position(m, x, top_k=False):
     """Without positions, equal tokens have equal scores."""
     scores = m.op("Where", m.real, m.logits(x), -1e4)
