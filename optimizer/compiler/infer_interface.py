@@ -110,11 +110,8 @@ def _output(graph: Graph, tensor: gs.Tensor, said: TensorSpec) -> TensorSpec:
         return said
     if any(n.op in DATA_DEPENDENT or CAPTURES in n.attrs for n in ancestors([tensor])):
         is_declared = said.shape is not None and len(said.shape) == len(shape)
-        # A probe ran such a node on one input, so a size that looks fixed may not be.
-        shape = [
-            s if isinstance(s, str) else said.shape[i] if is_declared and said.shape else None
-            for i, s in enumerate(shape)
-        ]
+        if is_declared and said.shape:  # past such a node, only the file may know a size
+            shape = [stated if size is None else size for size, stated in zip(shape, said.shape)]
     return TensorSpec(said.name, dtype, shape)
 
 

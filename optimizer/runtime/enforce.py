@@ -96,8 +96,8 @@ def _require_another_id(name: str, hidden_id: int, ids: np.ndarray, lengths: Seq
     for row, (start, stop) in enumerate(itertools.pairwise([0, *itertools.accumulate(lengths)])):
         if start < stop and (ids[start:stop] == hidden_id).all():
             raise Error(
-                f"sequence {row} of input {name!r} holds only the id {hidden_id}, which attention hides, so the "
-                "source would read its padding; use varlen off"
+                f"sequence {row} of input {name!r} holds only the id {hidden_id}, which the model hides, so its "
+                "source would read the padding; use varlen off"
             )
 
 

@@ -165,7 +165,7 @@ def _has_other_values(graph: Graph, padding: Padding) -> bool:
 def _premises(graph: Graph, padding: Padding, packed_inputs: bool) -> Iterator[Premises]:
     """From the weakest on. A pooler may look for the pad id, which is then assumed to be where the mask hides.
 
-    Attention may hide an id as well as padding, and a row is then assumed to hold some other id.
+    A softmax may hide an id as well as padding, and a row is then assumed to hold some other id.
     """
     picks_last_tokens = packed_inputs and not padding.counted and bool(last_column_picks(graph))
     binary = Premises(padding, is_binary=True, is_packed=packed_inputs, picks_last_tokens=picks_last_tokens)
@@ -179,6 +179,8 @@ def _premises(graph: Graph, padding: Padding, packed_inputs: bool) -> Iterator[P
             for pad_id in dict.fromkeys((*spec.marks[:3], 0)):
                 if 0 <= pad_id < spec.limit:
                     yield replace(binary, pad_ids={spec.name: pad_id})
+                    if pad_id in spec.marks:
+                        yield replace(binary, pad_ids={spec.name: pad_id}, hidden_ids={spec.name: pad_id})
 
 
 def _obstacle(reach: Reach) -> Declined | None:

@@ -4,14 +4,16 @@ import bisect
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtfuse.errors import Error, Unsupported
 
+from ..ir.declined import Declined
 from ..ir.graph import Graph
-from ..ir.input_roles import cache_of, describe
+from ..ir.input_roles import cache_of, describe, takes_any_id
 from ..ir.packing import Packing
 from ..ir.probe import NodeFails, Probe
 from ..ir.signature import BATCH, LONGEST_RUN, SEQ, Axis, Pattern, Signature
@@ -61,6 +63,16 @@ def set_up_probes(graph: Graph, longest: int = DEFAULT_LONGEST, limits: Mapping[
             raise _cannot_run(graph, axes, probe, failure)
         probes.append(probe)
     graph.probes = probes
+    for index, (tensor, spec) in enumerate(zip(graph.inputs, signature.inputs)):
+        if spec.role == "ids" and takes_any_id(tensor, spec, functools.partial(_takes_all, graph)):
+            signature.inputs[index] = replace(spec, takes_any_id=True)
+
+
+def _takes_all(graph: Graph, node: gs.Node) -> bool:
+    try:
+        return graph.shape(node.outputs[0]) == graph.shape(node.inputs[0])
+    except Declined:
+        return False
 
 
 def cache_refusal(name: str) -> Unsupported:

@@ -13,7 +13,11 @@ from ..ir.graph import Graph
 class Rows:
     """Indices from `cu_seqlens`. No op here has a data-dependent shape, so TensorRT-RTX can build them."""
 
-    def __init__(self, graph: Graph, cu_seqlens: gs.Tensor, max_seqlen: gs.Tensor, per_token: gs.Tensor) -> None:
+    def __init__(
+        self, graph: Graph, cu_seqlens: gs.Tensor, max_seqlen: gs.Tensor, per_token: gs.Tensor, fewest_columns: int = 1
+    ) -> None:
+        """Rows are padded to `fewest_columns` even if all are shorter."""
+        self._fewest_columns = fewest_columns
         self._add, self.cu_seqlens, self.max_seqlen, self._per_token = graph.add, cu_seqlens, max_seqlen, per_token
 
     def pad(self, packed: gs.Tensor) -> gs.Tensor:
@@ -32,7 +36,8 @@ class Rows:
     @property
     def seq(self) -> gs.Tensor:
         """int64 [1]: the padded length."""
-        return self._add("Shape", self.max_seqlen)
+        longest = self._add("Shape", self.max_seqlen)
+        return longest if self._fewest_columns == 1 else self._add("Max", longest, [self._fewest_columns])
 
     @property
     def real(self) -> gs.Tensor:

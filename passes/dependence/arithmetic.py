@@ -8,7 +8,7 @@ import onnx_graphsurgeon as gs
 
 from ..ir.symbolic.polynomial import Index, Polynomial, Symbol, divide, some_index
 from ..ir.traversal import ELEMENTWISE
-from .context import Context, broadcast
+from .context import Context, spread
 from .element import (
     Element,
     Source,
@@ -53,7 +53,7 @@ def elementwise(context: Context, node: gs.Node, output: gs.Tensor, index: Index
     operands = []
     for place, tensor in enumerate(node.inputs):
         if tensor.name:
-            operands.append((yield tensor, broadcast(index, context.shape(tensor))))
+            operands.append((yield tensor, spread(index, context.shape(tensor), context.shape(output))))
         else:  # a bound that a Clip leaves out
             operands.append(number(-math.inf if place == 1 else math.inf))
     return combine(lambda *values: _apply(context, node, values), *operands)
@@ -231,6 +231,10 @@ def _arithmetic_bounds(context: Context, node: gs.Node, values: Sequence[Value])
         return product_bounds(a, b)
     if op == "Div" and (a.is_zero or (context.graph.dtype(node.outputs[0]).kind == "f" and b.low > 0)):
         return (0, 0) if a.is_zero else product_bounds(a, Value(1 / b.high, 1 / b.low))
+    if op == "Div" and a.low >= 0 and b.is_constant and b.low > 0:  # of integers
+        return a.low // b.low, a.high if math.isinf(a.high) else a.high // b.low
+    if op == "Mod" and b.low > 0 and (a.low >= 0 or not node.attrs.get("fmod")):
+        return 0, b.high
     if op == "Clip":
         least = values[1] if len(values) > 1 else number(-math.inf)
         most = values[2] if len(values) > 2 else number(math.inf)

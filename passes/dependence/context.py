@@ -12,10 +12,22 @@ from ..ir.dims import as_product
 from ..ir.graph import Graph
 from ..ir.identity import IdentityMap
 from ..ir.signature import BATCH, Axis, Padding
-from ..ir.symbolic.polynomial import ZERO, Index, Polynomial, Sources, Symbol, symbols_of
+from ..ir.symbolic.polynomial import ZERO, Index, Polynomial, Sources, Symbol, some_index, symbols_of
 from ..ir.symbolic.sizes import Size, is_polynomial, thresholds
 from .by_distance import Grid
-from .element import Column, Element, Source, Token, Value, combine, either, from_polynomial, given, split, tokens_in
+from .element import (
+    Column,
+    Element,
+    Source,
+    Token,
+    Value,
+    combine,
+    either,
+    from_polynomial,
+    given,
+    split,
+    tokens_in,
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +47,7 @@ class Context:
     def __init__(self, graph: Graph, premises: Premises) -> None:
         self.graph, self.premises = graph, premises
         self.grid: Grid | None = None  # set to see through a mask's arithmetic on distances
+        self.fewest_columns = 1  # that a batch must have for the elements traced so far
         self._shapes: IdentityMap[gs.Tensor, Index] = IdentityMap()
         self._sizes: dict[Size, Polynomial] = {}
         self._meanings: dict[Polynomial, Size] = {}  # the inverse of `size`
@@ -82,6 +95,10 @@ class Context:
             own = _with_sources(size) if as_product(size) else Polynomial.of(Symbol(size, None, _sources_of(size)))
             self._sizes[size], self._meanings[own] = own, size
         return self._sizes[size]
+
+    def may_be_empty(self, size: Polynomial) -> bool:
+        """For a size that `shape` gave."""
+        return not self.graph.is_never_negative(self._meanings[size] - 1)
 
     def size_as_value(self, size: Size) -> Value:
         """A size as a number. `size` gives a symbol that is at least 1, which holds only where there is an element."""
@@ -155,6 +172,11 @@ class Context:
         is_picked = not any(isinstance(symbol.name, int) for symbol in variables)
         return frozenset({Source.PICKED_PADDING if is_picked else Source.PADDING})
 
+    def note_read(self, position: Polynomial) -> None:
+        """A graph that reads a fixed column runs only on a batch that has it."""
+        if math.isfinite(position.highest) and self.marker_shape[1].constant is None:
+            self.fewest_columns = max(self.fewest_columns, int(position.highest) + 1)
+
     def merge(self, element: Element, chosen: Callable[[Token], bool] = lambda token: True) -> Element:
         """Forget which case holds for the `chosen` tokens."""
         for token in filter(chosen, tokens_in(element)):
@@ -211,6 +233,12 @@ def _with_sources(size: Size) -> Polynomial:
 def broadcast(index: Index, shape: Index) -> Index:
     """The element of an operand of this shape that an element-wise op reads at `index`."""
     return tuple(ZERO if size == 1 else at for at, size in zip(index[len(index) - len(shape) :], shape))
+
+
+def spread(index: Index, shape: Index, result: Index) -> Index:
+    """Like `broadcast`, given the result's shape. An axis whose size is not the result's has size 1 for some inputs."""
+    pairs = zip(broadcast(index, shape), shape, result[len(result) - len(shape) :])
+    return tuple(at if own in (1, size) else some_index("spread", own, at, own) for at, own, size in pairs)
 
 
 def with_coordinate(index: Index, axis: int, coordinate: Polynomial) -> Index:

@@ -81,8 +81,6 @@ def _attention(context: Context, node: gs.Node, op: FusedOp, index: Index) -> Tr
         bias = over(context, (yield inputs["bias"], at), head)
         seen = [over(context, x, head) for x in (yield from witnesses(context, inputs["bias"], at, 3))]
         seen.append(over(context, bias, key, is_never_read))
-        if context.premises.hidden_ids and shape[3] == context.marker_shape[1]:
-            seen.append(over(context, (yield inputs["bias"], with_coordinate(at, 3, context.shown_token(row))), head))
 
     def term(highest_hidden: float, is_shown: Value, bias: Value, *rows: Value) -> Value:
         is_left_out = is_shown.is_zero or bias.high <= highest_hidden

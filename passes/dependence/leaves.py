@@ -27,6 +27,7 @@ def input_element(context: Context, tensor: gs.Tensor, index: Index) -> Element:
         marked = number(padding.value)
         other = number(1) if premises.is_binary and spec.role != "ids" else _other_than(value, padding.value)
         token = Token(index[0], position, as_marked=padding.counted and not premises.is_packed)
+        context.note_read(position)
         return context.at_token(token, *((marked, other) if padding.inverted else (other, marked)))
     if spec.name in premises.hidden_ids and index[1] == context.shown_token(index[0]):
         return _other_than(value, premises.hidden_ids[spec.name])
@@ -38,6 +39,7 @@ def input_element(context: Context, tensor: gs.Tensor, index: Index) -> Element:
             padded = Value(value.low, value.high, context.lost_at(token))
             if spec.name in premises.pad_ids:
                 padded = number(premises.pad_ids[spec.name])
+            context.note_read(position)
             element = context.at_token(token, element, padded)
     return element
 

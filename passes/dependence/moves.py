@@ -21,7 +21,7 @@ from ..ir.symbolic.polynomial import (
 from ..ir.symbolic.sizes import plain
 from ..ir.traversal import RESHAPES, Level, optional_input
 from .arithmetic import at_least_zero, is_zero, select
-from .context import Context, broadcast, with_coordinate
+from .context import Context, spread, with_coordinate
 from .element import (
     Element,
     Source,
@@ -54,7 +54,7 @@ def _transpose(context: Context, node: gs.Node, output: gs.Tensor, index: Index)
 
 
 def _expand(context: Context, node: gs.Node, output: gs.Tensor, index: Index) -> Trace[Element]:
-    return (yield node.inputs[0], broadcast(index, context.shape(node.inputs[0])))
+    return (yield node.inputs[0], spread(index, context.shape(node.inputs[0]), context.shape(output)))
 
 
 def _tile(context: Context, node: gs.Node, output: gs.Tensor, index: Index) -> Trace[Element]:
@@ -78,7 +78,7 @@ def _concat(context: Context, node: gs.Node, output: gs.Tensor, index: Index) ->
         return continued
     for tensor in node.inputs:
         size = context.shape(tensor)[axis]
-        if at.is_within(size):
+        if at.is_within(size) and not (at.constant is not None and context.may_be_empty(size)):
             return (yield tensor, with_coordinate(index, axis, at))
         if size != 0 and at.highest >= 0 and (size - 1 - at).highest >= 0:
             pieces.append((yield tensor, with_coordinate(index, axis, some_index("piece", size, at))))

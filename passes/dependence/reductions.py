@@ -26,6 +26,7 @@ from .element import (
     combine,
     from_polynomial,
     given,
+    number,
     sources_in,
     tokens_in,
 )
@@ -92,7 +93,7 @@ def over(context: Context, terms: Element, variable: Polynomial, is_neutral: IsN
 
 
 def witnesses(context: Context, tensor: gs.Tensor, index: Index, axis: int) -> Trace[list[Element]]:
-    """The scores that may show that a query sees some key along `axis`: its own, and that of its row's first token."""
+    """The scores that may show that a query sees some key along `axis`: its own, the first token's, a shown id's."""
     size, found = context.shape(tensor)[axis], []
     others = with_coordinate(index, axis, ZERO)
     if own := [at for at in others if at.symbol is not None and at.symbol.size == size and at != context.row]:
@@ -102,6 +103,12 @@ def witnesses(context: Context, tensor: gs.Tensor, index: Index, axis: int) -> T
         for token in tokens_in(first):
             first = given(first, token, is_real=True) if token.position == 0 else first
         found.append(first)
+    premises, shape = context.premises, context.shape(tensor)
+    # An id that a softmax of the head hides is assumed not to fill a row only if it is the pad id.
+    may_ask = premises.hidden_ids and (len(shape) == 4 or premises.hidden_ids == premises.pad_ids)
+    if may_ask and size == context.marker_shape[1] and context.batch in shape:
+        shown = context.shown_token(index[shape.index(context.batch)])
+        found.append((yield tensor, with_coordinate(index, axis, shown)))
     return found
 
 
@@ -164,6 +171,8 @@ def _reduce(context: Context, node: gs.Node, output: gs.Tensor, index: Index) ->
         "ReduceProd": is_never_neutral,
     }.get(node.op, adds_nothing)
     terms = yield from along(context, x, index, axes, is_neutral)
+    if any(context.may_be_empty(shape[axis]) for axis in axes):  # the terms' bounds then say nothing of the result
+        return combine(lambda x: x if x.is_zero and is_neutral is adds_nothing else Value(sources=x.sources), terms)
     # A mask may ask whether a query sees any key. One key is enough to show that it does: the query's own.
     witness = terms
     if is_glue_vector:
@@ -302,7 +311,10 @@ def _matmul(context: Context, node: gs.Node, output: gs.Tensor, index: Index) ->
     terms = combine(lambda x, y: bounded(*product_bounds(x, y), sources_in([x, y])), x, y)
     if inner == 0:
         return terms
-    return combine(lambda x: _reduced("ReduceSum", x, x), over(context, terms, inner, adds_nothing))
+    terms = over(context, terms, inner, adds_nothing)
+    if context.may_be_empty(left[-1]):
+        terms = combine(lambda x: any_of([x, number(0)], frozenset()), terms)
+    return combine(lambda x: _reduced("ReduceSum", x, x), terms)
 
 
 def _cumulative_sum(context: Context, node: gs.Node, output: gs.Tensor, index: Index) -> Trace[Element | None]:

@@ -145,14 +145,18 @@ class Tracer(Context):
         if self.premises.padding is None or not self.graph.is_activation(tensor):
             return None
         seq = self.marker_shape[1]
+        if self.premises.hidden_ids and self.shown_token(self.row) in index:  # more is known there than elsewhere
+            return None
         for axis, (at, size) in enumerate(zip(index, self.shape(tensor))):
-            if size == seq and seq.constant is None and not (at.symbol and isinstance(at.symbol.name, int)):
+            runs_along = at.symbol is not None and isinstance(at.symbol.name, int) and at.symbol.size == seq
+            if size == seq and seq.constant is None and not runs_along:
                 return axis
         return None
 
     def _at_any_position(self, tensor: gs.Tensor, index: Index, axis: int) -> Trace[Element]:
         """What holds at every position holds at this one, and has usually been traced already."""
         at, others = index[axis], with_coordinate(index, axis, ZERO)
+        self.note_read(at)
         variable = self.variable(self.marker_shape[1], *others)
         element = yield tensor, with_coordinate(index, axis, variable)
         element = self.merge(element, lambda token: token.position != variable and variable.symbol in token.symbols)

@@ -218,6 +218,8 @@ def _masking(
 
 def _name(graph: Graph, softmax: gs.Node, bias: gs.Tensor, sizes: Scores) -> Mask:
     mask = name_mask(graph, bias, sizes)
+    if sizes.queries != sizes.keys and (mask.before >= 0 or (mask.after >= 0 and mask.padding)):
+        raise Declined("its queries are not its keys, so its band may leave a query with no key")
     may_differ = not mask.is_exact and sizes.queries == sizes.keys
     # A pooler's mask hides padded queries whether or not it is binary.
     if may_differ and padded_queries_count(graph, Premises(mask.padding, is_binary=True), softmax.outputs[0]):

@@ -10,7 +10,7 @@ class Assumptions:
     real_columns: list[int] = field(default_factory=list)  # a pooler reads these, so they are not padding
     nonempty: bool = False  # each row has a real token
     leading_token: bool = False  # no row's first token is one of the `pad_ids`
-    hidden_ids: dict[str, int] = field(default_factory=dict)  # attention hides these, so no row holds them alone
+    hidden_ids: dict[str, int] = field(default_factory=dict)  # a softmax hides these, so no row holds them alone
 
     def __or__(self, other: "Assumptions") -> "Assumptions":
         return Assumptions(

@@ -51,8 +51,11 @@ def _symbol_tensor(graph: Graph, symbol: Symbol) -> gs.Tensor:
         return graph.add("Shape", tensor, start=index, end=index + 1)
     if isinstance(name, Excess):
         return graph.add("Max", size_tensor(graph, name.value), [0])
-    if isinstance(name, Quotient) and graph.is_never_negative(name.value):
-        return graph.add("Div", size_tensor(graph, name.value), [name.divisor])
+    if isinstance(name, Quotient):
+        value = size_tensor(graph, name.value)
+        if not graph.is_never_negative(name.value):  # Div rounds toward zero
+            value = graph.add("Sub", value, graph.add("Mod", value, [name.divisor]))
+        return graph.add("Div", value, [name.divisor])
     raise Declined("one of its sizes cannot be computed from the batch and sequence lengths")
 
 

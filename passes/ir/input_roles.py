@@ -3,6 +3,7 @@
 A role chooses example values, and says which inputs are worth examining as masks. No rewrite rests on a role alone.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -42,11 +43,25 @@ def describe(tensor: gs.Variable, dims: tuple[int | Axis, ...]) -> Input:
     copies = list(downstream(tensor, _copies))
     marks = tuple(dict.fromkeys(mark for node, _ in copies for mark in _marks(node)))
     if heights := [height for node, read in copies for height in _table_heights(node, read)]:
-        whole = [height for node, read in downstream(tensor, _keeps_all) for height in _table_heights(node, read)]
-        takes_any_id = min(heights) not in whole or any(mark < 0 for mark in marks)  # Gather takes -1 for the last
-        return Input(tensor.name, dtype, dims, "ids", min(heights), marks, takes_any_id)
+        return Input(tensor.name, dtype, dims, "ids", min(heights), marks)
     role = _integer_role(tensor, dims) if dtype.kind in "iub" else _float_role(tensor, dims)
     return Input(tensor.name, dtype, dims, role, marks=marks if role in ("switch", "opaque") else ())
+
+
+def takes_any_id(tensor: gs.Variable, spec: Input, is_whole: Callable[[gs.Node], bool]) -> bool:
+    """Whether ids outside the input's table may be valid. They are not if each reaches that table unchanged.
+
+    `is_whole` says whether a Slice takes all of its input.
+    """
+
+    def keeps_all(node: gs.Node, read: gs.Tensor) -> bool:
+        if is_op(node, "Cast"):
+            return node.attrs["to"] in (TensorProto.INT32, TensorProto.INT64)
+        moves = is_op(node, *RESHAPES, "Expand", "Tile", "Transpose") or (is_op(node, "Slice") and is_whole(node))
+        return is_op(node, "Concat") or (moves and node.inputs[0] is read)
+
+    heights = [height for node, read in downstream(tensor, keeps_all) for height in _table_heights(node, read)]
+    return spec.limit not in heights or any(mark < 0 for mark in spec.marks)  # Gather takes -1 for the last row
 
 
 class Cache(NamedTuple):
@@ -134,13 +149,6 @@ def _copies(node: gs.Node, read: gs.Tensor) -> bool:
     """Whether the node's output holds the values of `read`, perhaps with a few replaced."""
     picks = is_op(node, "Where") and node.inputs[0] is not read
     return picks or (is_op(node, *LAYOUTS, "Cast", "Expand", "Tile", "Concat") and node.inputs[0] is read)
-
-
-def _keeps_all(node: gs.Node, read: gs.Tensor) -> bool:
-    """Whether the node's output holds every value of `read`, unchanged."""
-    if is_op(node, "Cast"):
-        return node.attrs["to"] in (TensorProto.INT32, TensorProto.INT64)
-    return is_op(node, "Concat") or (is_op(node, *RESHAPES, "Expand", "Tile", "Transpose") and node.inputs[0] is read)
 
 
 def _table_heights(node: gs.Node, read: gs.Tensor) -> list[int]:

@@ -15,13 +15,20 @@ from trtfuse.plugins.ops.catalog import fused_op
 from ..ir.declined import Declined
 from ..ir.graph import Graph, origin
 from ..ir.identity import IdentityMap, IdentitySet
-from ..ir.traversal import LAYOUTS, producer
+from ..ir.traversal import LAYOUTS, ancestors, producer
 from .exact_numbers import nodes_on_exact_numbers
 from .long_sums import LongSum, long_sum_of, sum_in_fp16
 
 logger = logging.getLogger(__name__)
 
 DTYPES = {"fp32": np.dtype(np.float32), "fp16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16)}
+
+
+def _stored_choices(glue: gs.Tensor) -> list[np.ndarray]:
+    """The stored floats that the tensor's elements are picked from. The probes may not have picked them all."""
+    nodes = ancestors([glue], stop=lambda tensor: producer(tensor, *LAYOUTS, "Concat", "Expand", "Where") is None)
+    stored = (tensor.values for node in nodes for tensor in node.inputs if isinstance(tensor, gs.Constant))
+    return [values for values in stored if values.dtype.kind == "f"]
 
 
 class Policy(Enum):
@@ -125,7 +132,9 @@ class _Narrowing:
             return True
         limits = ml_dtypes.finfo(self.half)
         if not isinstance(tensor, gs.Constant):  # a mask's fill may be the lowest float, which even bf16 rounds to -inf
-            return all(abs(probe.value(tensor)).max(initial=0) <= limits.max for probe in self.graph.probes[:-1])
+            if not all(abs(probe.value(tensor)).max(initial=0) <= limits.max for probe in self.graph.probes[:-1]):
+                return False
+            return all(abs(x).max(initial=0) <= limits.max for x in _stored_choices(tensor))
         values = tensor.values
         largest = max(values.max(initial=0), -values.min(initial=0))
         is_lost = values.size == 1 and 0 < largest < limits.smallest_normal  # an epsilon

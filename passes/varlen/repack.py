@@ -36,7 +36,8 @@ class Repacking:
             self.inputs[name] = gs.Variable(name, tokens.dtype, ["tokens", *tokens.rest])
         cu_seqlens = gs.Variable(CU_SEQLENS, np.dtype("int32"), ["batch_plus_1"])
         max_seqlen = gs.Variable(MAX_SEQLEN, np.dtype("int32"), ["longest"])
-        self.rows = Rows(graph, cu_seqlens, max_seqlen, self.inputs[next(iter(packing.orders))])
+        per_token = self.inputs[next(iter(packing.orders))]
+        self.rows = Rows(graph, cu_seqlens, max_seqlen, per_token, reach.tracer.fewest_columns)
 
     def apply(
         self, nodes: list[gs.Node], plans: IdentityMap[gs.Node, PackedRewrite], output_fills: list[list[float]]

@@ -42,6 +42,7 @@ def node_values(
     if dtype.kind != "b" and dtype.itemsize < 4:  # it may wrap around, or round
         return None
     op = "IsNonzero" if node.op == "Cast" and dtype.kind == "b" else node.op
+    op = "FloorMod" if op == "Mod" and not node.attrs.get("fmod") else op
     op = "FloatDiv" if op == "Div" and dtype.kind == "f" else op
     return [_each(functools.partial(_element, arithmetic, op), *given)] if op in _ELEMENTWISE else None
 
@@ -121,6 +122,11 @@ def _remainder(arithmetic: Arithmetic, a: Size, b: Size) -> Size | None:
     return None if quotient is None else a - quotient * b
 
 
+def _floor_remainder(arithmetic: Arithmetic, a: Size, b: Size) -> Size | None:
+    """As Python's, with which `-seq % block` is what pads a sequence to whole blocks."""
+    return a - arithmetic.floor_divide(a, b) * b if isinstance(b, int) and b > 0 else _remainder(arithmetic, a, b)
+
+
 def _where(arithmetic: Arithmetic, condition: Size, a: Size, b: Size) -> Size | None:
     return a if condition == 1 or a == b else b if condition == 0 else None
 
@@ -130,9 +136,11 @@ _ELEMENTWISE: dict[str, Callable[..., Size | None]] = {
     **{op: functools.partial(_compare, *order) for op, order in _ORDERS.items()},
     "Abs": lambda arithmetic, a: arithmetic.maximum(a, -a),
     "Add": lambda _, a, b: a + b,
+    "And": lambda _, a, b: a * b,
     "Div": _divide,
     "Equal": _equal,
     "FloatDiv": lambda _, a, b: exact_quotient(a, b),
+    "FloorMod": _floor_remainder,
     "IsNonzero": _is_nonzero,
     "Max": lambda arithmetic, *sizes: functools.reduce(arithmetic.maximum, sizes),
     "Min": lambda arithmetic, *sizes: functools.reduce(arithmetic.minimum, sizes),
@@ -140,6 +148,7 @@ _ELEMENTWISE: dict[str, Callable[..., Size | None]] = {
     "Mul": lambda _, a, b: a * b,
     "Neg": lambda _, a: -a,
     "Not": lambda _, a: 1 - a,
+    "Or": lambda _, a, b: a + b - a * b,
     "Relu": lambda arithmetic, a: arithmetic.excess(a),
     "Sub": lambda _, a, b: a - b,
     "Where": _where,

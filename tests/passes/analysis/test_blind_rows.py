@@ -77,3 +77,10 @@ def test_a_padded_query_that_is_pooled_and_reaches_other_rows_keeps_its_value():
 
     source = custom(visible=band(lambda m: m.op("LessOrEqual", m.ahead, 0)), head=head)
     assert_right(source, trtfuse.optimize(source, verify=False), *unseen_inputs(source, seq=12, padding="left"))
+
+
+def test_a_pooler_may_hide_padding_by_its_id():
+    source = custom(head=pooled(lambda m: m.is_set("ids")))
+    result = trtfuse.optimize(source, varlen="packed")
+    assert {"ids holds 0 at padding", "no row of ids holds only 0"} <= set(result.report.assumes)
+    assert_right(source, result, *unseen_inputs(source, seq=12))

@@ -115,3 +115,21 @@ def test_a_rewrite_that_holds_up_to_the_longest_length_is_guarded_even_if_optimi
     for model in (once, trtfuse.optimize(once, verify=False).model):
         with pytest.raises(Exception, match="sequence_is_longer"):
             run(model, {"x": np.zeros((1, 800, 8), "f")})
+
+
+def test_a_masked_pick_works_where_every_row_is_shorter_than_its_column():
+    source = custom(head=lambda m, x: m.op("Gather<axis = 1>", m.weighted(x), 3))
+    inputs, real = unseen_inputs(source, seq=9)
+    inputs["mask"][1:, 2:] = 0
+    result = trtfuse.optimize(source, varlen="packed", verify=False)
+    assert_right(source, result, inputs, real)
+    inputs["mask"][0, 2:] = 0
+    assert not trtfuse.load(result).run(inputs)["out"].any()
+
+
+def test_a_count_of_rows_that_may_be_none_is_no_constant():
+    body = """n = Shape<end = 1>(x)  ones = Expand(unit, n)  late = Slice(ones, cut, end)  count = ReduceSum(late)
+        has_any = Greater(count, zero)  scale = Cast<to = 1>(has_any)  y = Mul(x, scale)"""
+    source = graph(f"{X} => {Y} {{{body}}}", unit=1.0, cut=[32], end=[2**62], zero=0.0)
+    for rows in (2, 40):
+        assert_same_at(source, (rows, 3, 8))

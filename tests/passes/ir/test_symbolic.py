@@ -16,7 +16,9 @@ from trtfuse.passes.ir.symbolic.sizes import Arithmetic, Excess, Prover, Quotien
 from trtfuse.result import read_source
 
 B, S = axis_size(BATCH), axis_size(SEQ)
-CONSTANTS = {name: [value] for name, value in {"n0": 0, "n1": 1, "n2": 2, "n5": 5, "n32": 32, "m1": -1}.items()}
+CONSTANTS = {
+    name: [value] for name, value in {"n0": 0, "n1": 1, "n2": 2, "n4": 4, "n5": 5, "n32": 32, "m1": -1}.items()
+}
 CONSTANTS |= {"m5": [-5], "end": [2**63 - 1], "start": [-(2**63)], "zero": 0, "one": 1, "three": 3, "half": 0.5}
 SIZES = "b = Shape<end = 1>(x)  s = Shape<start = 1, end = 2>(x)  rows = Squeeze(b, n0)  length = Squeeze(s, n0)"
 
@@ -98,6 +100,9 @@ def test_a_shape_is_the_same_as_in_onnx_runtime(body):
         "m = Mod(s, n5)  p = Concat<axis = 0>(n0, n0, n0, n0, m, n0)  z = Pad(x, p)  y = Slice(z, n0, s, n1)",
         "f = Flatten<axis = 2>(x)  t = Concat<axis = 0>(m1, s, n2, n2)  r = Reshape(f, t)"
         "  u = Concat<axis = 0>(b, s, m1)  y = Reshape(r, u)",
+        "n = Neg(s)  m = Mod(n, n5)  p = Concat<axis = 0>(n0, n0, n0, n0, m, n0)  z = Pad(x, p)"
+        "  t = Concat<axis = 0>(b, m1, n5, n2, n2)  blocks = Reshape(z, t)  u = Concat<axis = 0>(b, m1, n4)"
+        "  r = Reshape(blocks, u)  y = Slice(r, n0, s, n1)",
         "p = Slice(table, n0, s)  y = Add(x, p)",
     ],
 )
