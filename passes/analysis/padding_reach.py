@@ -26,7 +26,7 @@ from .shifts import ignore_plain_rotations, last_column_picks, pick_last_tokens
 logger = logging.getLogger(__name__)
 
 _LOST = (Source.PADDING, Source.PICKED_PADDING)
-_MAX_FILLS = 256  # an output with more values a token has one fill for all of them, or none
+MAX_FILLS = 256  # an output with more values a token has one fill for all of them, or none
 
 
 class Reach:
@@ -62,6 +62,14 @@ class Reach:
             self.fills[tensor] = min(max(0, padded.low), padded.high)
             if not padded.is_constant:
                 self.tracer.lose_padding(tensor, token_of, padded.low, padded.high)
+
+    def stand_in(self, tensor: gs.Tensor) -> float:
+        """The number at the padding of a tensor in `fills`, for the nodes that read it padded again.
+
+        Where any will do it is 1, since they may divide by it or take its logarithm, and a mask does not clear a NaN.
+        """
+        padded = self.case(tensor, is_real=False)
+        return self.fills[tensor] if self.graph.is_output(tensor) else min(max(1, padded.low), padded.high)
 
     @property
     def sources(self) -> Sources:
@@ -99,7 +107,7 @@ class Reach:
             [at] if at in token[:2] else [Polynomial.of(i) for i in range(size.constant or 0)]
             for at, size in zip(index, self.tracer.shape(output))
         ]
-        if math.prod(map(len, choices)) > _MAX_FILLS:
+        if math.prod(map(len, choices)) > MAX_FILLS:
             return None
         values = [self.case(output, is_real=False, index=own) for own in itertools.product(*choices)]
         return [value.low for value in values] if all(value.is_constant for value in values) else None

@@ -149,8 +149,13 @@ class MaskedRows(Rows):
         return self._add("Sub", self.place, self._add("Mul", self._add("Div", self.place, self.seq), self.seq))
 
 
-def fill_padding(graph: Graph, real: gs.Tensor, values: gs.Tensor, dtype: np.dtype, fill: float) -> gs.Tensor:
+def fill_padding(
+    graph: Graph, real: gs.Tensor, values: gs.Tensor, dtype: np.dtype, fill: float | np.ndarray
+) -> gs.Tensor:
     """`values` where `real` holds, and `fill` elsewhere. ONNX Runtime has no Where for booleans."""
     if dtype.kind != "b":
         return graph.add("Where", real, values, graph.constant(fill, dtype))
-    return graph.add("Or", graph.add("Not", real), values) if fill else graph.add("And", real, values)
+    kept = graph.add("And", real, values)
+    if not np.any(fill):
+        return kept
+    return graph.add("Or", kept, graph.add("And", graph.add("Not", real), graph.constant(fill, dtype)))

@@ -24,6 +24,7 @@ class Repacking:
         padding = reach.premises.padding
         assert padding is not None
         self.graph, self.padding, self.packing, self.fills = graph, padding, packing, reach.fills
+        self.stand_in = reach.stand_in
         self.last_picks = IdentitySet(last_column_picks(graph) if reach.premises.picks_last_tokens else ())
         self.pad_ids = {padding.input: padding.value, **reach.premises.pad_ids}
         self.packed: IdentityMap[gs.Tensor, gs.Tensor] = IdentityMap()  # from a padded tensor to its packed form
@@ -45,6 +46,7 @@ class Repacking:
         """New nodes are built beside the old, which the probes still describe. Readers are moved over at the end."""
         graph = self.graph
         graph.forget_duplicates()
+        stand_ins = IdentityMap((tensor, self.stand_in(tensor)) for node in plans for tensor in node.outputs)
         feeds = [{tensor.name: probe.value(tensor) for tensor in graph.inputs} for probe in graph.probes]
         swaps = [swap for old in graph.inputs if self.inputs.get(old.name) is not old for swap in self._input(old)]
         for node in nodes:
@@ -53,14 +55,14 @@ class Repacking:
                 for old, new in zip(node.outputs, self._build(plan)):
                     self.packed[old] = new
                     graph.inherit(old, new)
-                    swaps.append((old, self._pad(new, self._tokens(old), self.fills[old])))
+                    swaps.append((old, self._pad(new, self._tokens(old), stand_ins[old])))
             elif plan := self._pooler(node):
                 swaps.append((node.outputs[0], self._build(plan)[0]))
         graph.scope = "trtfuse"
         if self.packing:
             graph.outputs = [self._pack(t, tokens) if (tokens := tokens_of(graph, t)) else t for t in graph.outputs]
         else:
-            graph.outputs = [self._fill(t, *fill) if fill else t for t, fill in zip(graph.outputs, output_fills)]
+            graph.outputs = [self._fill(t, fill) if fill else t for t, fill in zip(graph.outputs, output_fills)]
         for old, new in swaps:
             graph.replace(old, new)
         if self.packing:
@@ -119,9 +121,11 @@ class Repacking:
         filled = fill_padding(self.graph, self._real(tokens), self.rows.pad(packed), tokens.dtype, fill)
         return self._in_order(filled, tokens)
 
-    def _fill(self, padded: gs.Tensor, fill: float) -> gs.Tensor:
-        tokens = self._tokens(padded)
-        return fill_padding(self.graph, self._in_order(self._real(tokens), tokens), padded, tokens.dtype, fill)
+    def _fill(self, padded: gs.Tensor, fill: list[float]) -> gs.Tensor:
+        """`fill` is one number, or one for each of a token's values."""
+        tokens, values = self._tokens(padded), np.array(fill)
+        values = values.reshape(1, 1, *tokens.rest).transpose(np.argsort(tokens.order)) if len(fill) > 1 else values[0]
+        return fill_padding(self.graph, self._in_order(self._real(tokens), tokens), padded, tokens.dtype, values)
 
     def _real(self, tokens: Tokens) -> gs.Tensor:
         """bool [batch, seq, 1, ...], of the rank that `tokens` has."""

@@ -5,7 +5,7 @@ import pytest
 
 import trtfuse
 from tests.support.compare import run
-from tests.support.custom_encoders import assert_right, custom, unseen_inputs
+from tests.support.custom_encoders import WIDTH, assert_right, custom, unseen_inputs
 
 
 def is_pad(m):
@@ -21,6 +21,8 @@ ONE_FILL = {
     "by a range of ids": lambda m, x: m.op("Where", m.op("Less", "ids", 3), -np.inf, m.logits(x)),
     "by a product": lambda m, x: m.op("Mul", m.logits(x), m.floats(m.is_set("ids"))),
     "a label by the pad id": lambda m, x: m.op("Where", is_pad(m), -1, m.op("ArgMax<axis = 2, keepdims = 0>", x)),
+    "the bias of a head on zeros": lambda m, x: m.dense(m.weighted(x), WIDTH, 3),
+    "a softmax of a fill": lambda m, x: m.op("Softmax", m.op("Where", m.op("Unsqueeze", is_pad(m), [2]), -9.0, x)),
     "added by the pad id, and far lower": added(is_pad, -1e9),
 }
 NO_FILL = {
@@ -55,6 +57,20 @@ def test_a_choice_between_two_heads_marks_no_padding():
     assert (
         trtfuse.load(trtfuse.optimize(source, varlen="packed", verify=False)).run(inputs)["out"][~real] == -1e4
     ).all()
+
+
+def test_what_stands_in_for_padded_rows_may_be_divided_by():
+    def mean_cosine(m, x):
+        lengths, weights = m.op("ReduceL2", x, [2]), m.op("Unsqueeze", m.floats("mask"), [2])
+
+        def outer(y):
+            return m.op("MatMul", y, m.op("Transpose<perm = [0, 2, 1]>", y))
+
+        cosines = m.op("Mul", m.op("Div", outer(x), outer(lengths)), outer(weights))
+        return m.op("ReduceSum", cosines, [1, 2])
+
+    source = custom(head=mean_cosine)
+    assert_right(source, trtfuse.optimize(source, varlen="packed", verify=False), *unseen_inputs(source, seq=12))
 
 
 def test_a_sum_keeps_the_sign_of_its_infinite_terms():
