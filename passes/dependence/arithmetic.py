@@ -1,13 +1,13 @@
 """Rules for element-wise ops. A result is kept exact where it can be, and is otherwise given bounds."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from ..ir.symbolic.polynomial import Index, Polynomial, Symbol, divide, some_index
-from ..ir.traversal import ELEMENTWISE
+from ..ir.traversal import ELEMENTWISE, Level
 from .context import Context, spread
 from .element import (
     Element,
@@ -56,7 +56,24 @@ def elementwise(context: Context, node: gs.Node, output: gs.Tensor, index: Index
             operands.append((yield tensor, spread(index, context.shape(tensor), context.shape(output))))
         else:  # a bound that a Clip leaves out
             operands.append(number(-math.inf if place == 1 else math.inf))
-    return combine(lambda *values: _apply(context, node, values), *operands)
+    if context.graph.is_activation(output):
+        return combine(lambda *values: _apply(context, node, values), *operands)
+    return combine(lambda *values: _apply_once(context, node, values), *operands)
+
+
+def _apply_once(context: Context, node: gs.Node, values: Sequence[Value]) -> Element:
+    """The same op on the same glue gives the same object, so `key // 512` is `query // 512` where the two are one."""
+    graph = context.graph
+    types = (graph.dtype(tensor) for tensor in node.inputs if tensor.name)
+    key = graph.operations.of(node), *types, *(_identity(value) for value in values)
+    if key not in context.results:
+        context.results[key] = _apply(context, node, values)
+    return context.results[key]
+
+
+def _identity(value: Value) -> Hashable:
+    """What is equal for two values that are surely the same. A `Value` itself compares by identity."""
+    return value.low if value.is_constant else value if value.polynomial is None else value.polynomial
 
 
 def at_least_zero(context: Context, difference: Polynomial) -> Element:
@@ -129,8 +146,9 @@ def _apply(context: Context, node: gs.Node, values: Sequence[Value]) -> Element:
 
 
 def _with_itself(context: Context, node: gs.Node) -> bool | None:
-    """The result of comparing an integer with itself, as a mask by segments does where the key is the query."""
-    if context.graph.dtype(node.inputs[0]).kind not in "iub":
+    """The result of comparing a number with itself, as a mask by segments does where the key is the query."""
+    graph, x = context.graph, node.inputs[0]
+    if graph.dtype(x).kind not in "iub" and graph.levels.of(x) > Level.SHAPE:  # it may be NaN
         return None
     return not _ORDERS[node.op][1] if node.op in _ORDERS else {"Equal": True, "Sub": False}.get(node.op)
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 
 import onnx_graphsurgeon as gs
@@ -48,6 +48,7 @@ class Context:
         self.graph, self.premises = graph, premises
         self.grid: Grid | None = None  # set to see through a mask's arithmetic on distances
         self.fewest_columns = 1  # that a batch must have for the elements traced so far
+        self.results: dict[Hashable, Element] = {}  # of element-wise ops on glue, by op and operands
         self._shapes: IdentityMap[gs.Tensor, Index] = IdentityMap()
         self._sizes: dict[Size, Polynomial] = {}
         self._meanings: dict[Polynomial, Size] = {}  # the inverse of `size`

@@ -28,11 +28,16 @@ def earlier_or_first(m):
     return m.op("Or", m.op("Less", m.ahead, 0), m.op("Equal", m.columns, 0))
 
 
+def in_one_block(m):
+    return m.op("Equal", *(m.op("Div", columns, 4) for columns in (m.columns, m.op("Unsqueeze", m.columns, [1]))))
+
+
 # The parts of each model, and whether it can be packed.
 MODELS = {
     "earlier tokens only": ({"visible": band(lambda m: m.op("Less", m.ahead, 0))}, False),
     "high ids only": ({"visible": band(lambda m: m.keys(m.op("Greater", "ids", 3)))}, False),
     "earlier tokens and the first": ({"visible": band(earlier_or_first)}, True),
+    "its own block": ({"visible": band(in_one_block)}, True),
     "its own segment": ({"visible": band(lambda m: m.op("Equal", m.keys("segments"), m.queries("segments")))}, True),
     "a pooler that slices the first off": ({"head": pooled(lambda m: m.real, first=1)}, False),
     "a pooler that hides the first": ({"head": pooled(after_the_first)}, False),
