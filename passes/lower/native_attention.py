@@ -17,6 +17,7 @@ from trtfuse.plugins.ops.base import Attributes
 
 from ..analysis.row_indices import Rows
 from ..ir.graph import Graph
+from ..ir.traversal import ELEMENTWISE, LAYOUTS, ancestors, producer
 from .native_window import Blocks, suits_blocks
 
 _LOWEST_FP16 = -3e4  # leaves room for a score to be added
@@ -55,6 +56,9 @@ def lower_attention(graph: Graph, node: gs.Node, op: FusedAttention) -> gs.Tenso
         if has_kernel and mask is not None:
             mask = add("Expand", mask, add("Concat", [1, 1], queries, keys, axis=0))
         context = _attend(graph, attrs, (q, k, v), mask, dtype, is_bias=bool(op.bias))
+        if "bias" in given and _may_be_infinite(graph, given["bias"]):  # a query that sees no key gives zeros
+            is_blind = add("Equal", add("ReduceMax", given["bias"], [-1]), np.float32(-np.inf))
+            context = add("Where", is_blind, graph.constant(0, dtype), context)
     context = add("Transpose", context, perm=[0, 2, 1, 3])
     return rows.pack(context, (width,)) if rows else add("Reshape", context, [0, 0, width])
 
@@ -195,10 +199,22 @@ def _mask(
         bias = add("Unsqueeze", add("Gather", given["relative"].values.astype(dtype), column, axis=1), [0])
     elif "bias" in given:
         bias = add("Max", given["bias"], np.float32(lowest))
+        if _may_be_infinite(graph, given["bias"]):  # where all keys are hidden, those with a finite fill still count
+            bias = add("Where", add("Equal", given["bias"], np.float32(-np.inf)), np.float32(1.5 * lowest), bias)
         bias = bias if dtype == np.float32 else graph.cast(bias, dtype)
     else:
         return None if visible is None else _never_blind(graph, visible)
     return bias if visible is None else add("Where", visible, bias, graph.constant(lowest, dtype))
+
+
+def _may_be_infinite(graph: Graph, bias: gs.Tensor) -> bool:
+    """Whether a bias may hold -inf. One of each layer's own is costly to check at run time, so its fills decide."""
+    if not graph.is_activation(bias):
+        return True
+    nodes = ancestors([bias], stop=lambda tensor: producer(tensor, *ELEMENTWISE, *LAYOUTS, "Expand") is None)
+    read = [bias, *(tensor for node in nodes for tensor in node.inputs if tensor.name)]
+    floats = (tensor for tensor in read if producer(tensor) is None and graph.dtype(tensor).kind == "f")
+    return any(not isinstance(tensor, gs.Constant) or np.isneginf(tensor.values).any() for tensor in floats)
 
 
 def _never_blind(graph: Graph, visible: gs.Tensor) -> gs.Tensor:

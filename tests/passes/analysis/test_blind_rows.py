@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import trtfuse
+from tests.support.compare import assert_close, graph, run
 from tests.support.custom_encoders import assert_right, custom, unseen_inputs
 
 
@@ -89,3 +90,22 @@ def test_a_pooler_may_hide_padding_by_its_id():
     result = trtfuse.optimize(source, varlen="packed")
     assert {"ids holds 0 at padding", "no row of ids holds only 0"} <= set(result.report.assumes)
     assert_right(source, result, *unseen_inputs(source, seq=12))
+
+
+@pytest.mark.parametrize("fill", [-np.inf, -1e30])
+def test_the_native_target_gives_a_query_that_sees_no_key_what_the_source_does(fill):
+    source = graph(
+        """(float[b, s, 8] x, bool[b, s] mask) => (float[b, s, 8] y) {
+            t = Transpose<perm = [0, 2, 1]>(x)  scores = MatMul(x, t)  n = Shape<start = 1>(scores)
+            fills = Expand(fill, n)  later = Trilu(fills)  keys = Unsqueeze(mask, one)
+            bias = Where(keys, later, never)  biased = Add(scores, bias)  p = Softmax(biased)
+            blind = IsNaN(p)  weights = Where(blind, zero, p)  y = MatMul(weights, x) }""",
+        fill=fill,
+        never=-np.inf,
+        zero=0.0,
+        one=[1],
+    )
+    inputs = {"x": np.random.default_rng(0).normal(size=(2, 5, 8)).astype("f"), "mask": np.arange(5) < [[5], [3]]}
+    result = trtfuse.optimize(source, target="native", verify=False)
+    assert result.report.counts["FusedAttention"] == 1
+    assert_close(run(result.model, inputs)["y"], run(source, inputs)["y"])
