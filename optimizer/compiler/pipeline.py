@@ -89,7 +89,7 @@ def fuse(model: LightModel, settings: Settings, *, paddings: Sequence[Padding] =
         set_up_probes(graph, min(longest, most_positions or longest), axis_limits(known) if known else None)
         if model.empty_caches and _predicts_tokens(graph):
             raise cache_refusal(model.empty_caches[0])
-        graph.signature.needs_limit = is_guarded(graph)  # a pass may take the guard for the identity
+        graph.signature.needs_limit |= is_guarded(graph)  # a pass may take the guard for the identity
         graph.signature.paddings += known.paddings if known else paddings
         graph.signature.assumes = known.assumes if known else Assumptions()
         shortest = _shortest_probe(graph)

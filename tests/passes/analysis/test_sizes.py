@@ -133,3 +133,13 @@ def test_a_count_of_rows_that_may_be_none_is_no_constant():
     source = graph(f"{X} => {Y} {{{body}}}", unit=1.0, cut=[32], end=[2**62], zero=0.0)
     for rows in (2, 40):
         assert_same_at(source, (rows, 3, 8))
+
+
+def test_a_cut_of_the_ids_that_is_taken_for_all_of_them_is_guarded():
+    def head(m, x):
+        count = m.op("Shape<start = 1>", m.op("Slice", "ids", [0], [600], [1]))
+        return m.op("Div", x, m.floats(count))
+
+    source = custom(head=head, positions=0)
+    with pytest.raises(Exception, match="sequence_is_longer"):
+        run(trtfuse.optimize(source, verify=False).model, unseen_inputs(source, batch=1, seq=610)[0])
