@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from trtfuse.passes.varlen.remove_padding import CANNOT_PACK, CannotPack
+
 from ..compiler.caveats import has_bare_squeeze
 from ..compiler.samples import Feed
 from ..errors import CheckFailed
@@ -102,11 +104,8 @@ class Expected:
         A mismatch stands if no element is left, except in a trial of unusual values, which then gives None.
         """
         want, got, is_by_token, is_integer, peak = self._comparable(name, want, got)
-        if is_by_token and (real := self.real) is not None and _has_an_added_fill(want, real) and self._hides_padding:
-            # Under the fill lies a padded token's own value. It is not defined, and has the size of a real token's.
-            is_the_fill = abs(got - want) <= _PADDED_RANGE * value_range(want[real])
-            is_the_fill[real] = False
-            want = np.where(is_the_fill, got, want)
+        if is_by_token and (real := self.real) is not None and _has_an_added_fill(want, real):
+            want = self._under_added_fill(name, want, got, real, limit)
 
         def measure(counts: np.ndarray) -> Distance:
             if is_integer:
@@ -121,6 +120,23 @@ class Expected:
             if not apart.fault(limit):
                 break
         return apart
+
+    def _under_added_fill(
+        self, name: str, want: np.ndarray, got: np.ndarray, real: np.ndarray, limit: float
+    ) -> np.ndarray:
+        """`want`, but for padded tokens that see no key. Raises if any other's own value shows through the fill.
+
+        Without padding that value is not computed, so this is a limit of the model and no fault of a pass.
+        """
+        apart = abs(got - want)
+        shows = (apart > limit * abs(want)) & (apart <= _PADDED_RANGE * value_range(want[real]))
+        shows[real] = False
+        if not shows.any() or not self._hides_padding:
+            return want
+        if shows[~self.reference.blind_queries(self.feed, *real.shape)].any():
+            cause = f"output {name!r} adds a fill at padding, through which the padded tokens' own values show"
+            raise CannotPack(f"{CANNOT_PACK}{cause}; set the fill there, as masked_fill does, or leave varlen off")
+        return np.where(shows, got, want)
 
     def _defined(self, name: str, want: np.ndarray, is_by_token: bool) -> Iterator[np.ndarray]:
         """Ever smaller selections along the leading axes. Each after the first costs a run of the source."""

@@ -53,11 +53,17 @@ def test_trials_keep_their_layouts_around_the_pooled_column():
     assert without.trials == with_padding.trials
 
 
-def test_a_fill_may_be_added_to_large_logits_and_must_stay():
-    def head(m, x):
-        return m.op("Add", m.op("Mul", m.logits(x), 10.0), m.op("Mul", m.op("Sub", 1.0, m.floats("mask")), -1e4))
+def test_an_added_fill_packs_only_where_it_hides_the_logits_and_must_stay():
+    def model(scale):
+        def head(m, x):
+            return m.op("Add", m.op("Mul", m.logits(x), scale), m.op("Mul", m.op("Sub", 1.0, m.floats("mask")), -1e4))
 
-    result = trtfuse.optimize(source := custom(head=head), varlen="packed").model
+        return custom(head=head)
+
+    with pytest.raises(trtfuse.Unsupported, match="own values show"):
+        trtfuse.optimize(model(10.0), varlen="packed")
+    assert trtfuse.optimize(model(10.0), varlen="auto").report.varlen == "off"
+    result = trtfuse.optimize(source := model(0.1), varlen="packed").model
     result.metadata_props[0].value = result.metadata_props[0].value.replace('"-10000.0"', '"-9000.0"')
     with pytest.raises(trtfuse.CheckFailed, match="output 'out'"):
         trtfuse.verify(source, result)
