@@ -62,7 +62,10 @@ def test_a_request_may_ask_for_the_checkpoints_activation(tmp_path):
         repository(tmp_path, head="first") / "config.json",
         {"sentence_transformers": {"activation_fn": "torch.nn.Tanh"}},
     )
-    result, pair = trtfuse.optimize(tmp_path, verify=False), {"text": column("w9"), "text_pair": column("w8")}
+    result, pair = (
+        trtfuse.optimize(tmp_path / "model.onnx", verify=False),
+        {"text": column("w9"), "text_pair": column("w8")},
+    )
     raw, activated, bad = serve(result, [pair] * 3, [{}, {"activation": True}, {"activation": "yes"}])
     assert_close(activated["logits"], np.tanh(raw["logits"]))
     assert "true or false" in str(bad)
