@@ -139,18 +139,17 @@ def model_config(repository: Repository, transformer: Module | None = None) -> M
 
 
 def transformer_config(repository: Repository, transformer: Module | None = None) -> TransformerConfig:
-    """Raises `Unsupported` for a setting that is not known. Without a modules.json, the library reads none."""
+    """Raises `Unsupported` for a setting that is not known."""
     transformer = transformer or transformer_of(repository)
     names = repository.names_in(transformer.path) if repository.has("modules.json") else []
     files = [name for name in names if name.rpartition("/")[2].startswith("sentence_") and name.endswith("config.json")]
-    if not files:
-        return TransformerConfig()
+    file = files[0] if files else "sentence_bert_config.json"  # an export is often copied with that one alone
     try:
-        config = msgspec.convert(repository.read(files[0], dict[str, Any]), TransformerConfig)
+        config = msgspec.convert(repository.read(file, dict[str, Any]), TransformerConfig)
     except msgspec.ValidationError as error:
-        raise Unsupported(f"{files[0]} in {repository} has a setting that trtfuse lacks: {one_line(error)}") from None
+        raise Unsupported(f"{file} in {repository} has a setting that trtfuse lacks: {one_line(error)}") from None
     if unknown := sorted(set(config.model_args or config.model_kwargs or ()) - _HARMLESS_MODEL_KWARGS):
-        raise Unsupported(f"{files[0]} in {repository} loads the model with {unknown[0]}, which trtfuse does not apply")
+        raise Unsupported(f"{file} in {repository} loads the model with {unknown[0]}, which trtfuse does not apply")
     return config
 
 

@@ -8,7 +8,7 @@ from ..errors import Unsupported
 from ..text.activation import BY_LABELS
 from ..text.spec import TextSpec
 from ..text.tokenizing import parse_tokenizer
-from .configs import ModelConfig, PipelineConfig, model_config, pipeline_config, transformer_config
+from .configs import ModelConfig, PipelineConfig, TransformerConfig, model_config, pipeline_config, transformer_config
 from .layout import chat_template_of, purpose_of
 from .repository import Repository
 
@@ -17,9 +17,10 @@ _NO_LIMIT = 10**9  # transformers writes 1e30 where a tokenizer has none
 
 def with_pipeline_settings(spec: TextSpec, repository: Repository) -> TextSpec:
     """`spec` is the tokenizer as `transformers` sets it up."""
-    own, purpose, config = transformer_config(repository), purpose_of(repository), model_config(repository)
+    purpose, config = purpose_of(repository), model_config(repository)
     # For a plain classifier the library reads none of its own files, and uses any chat template.
     is_plain_classifier = purpose == "reranker" and not repository.has("modules.json")
+    own = TransformerConfig() if is_plain_classifier else transformer_config(repository)
     pipeline = PipelineConfig() if is_plain_classifier else pipeline_config(repository)
     if "message" in (own.modality_config or {}) or (is_plain_classifier and chat_template_of(repository)):
         raise Unsupported(f"{repository} has a chat template, which takes its PyTorch weights and the export extra")

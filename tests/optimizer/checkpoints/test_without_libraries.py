@@ -122,6 +122,13 @@ def test_the_length_and_the_side_among_a_tokenizers_arguments(embedder, key):
     assert_close(got, mean_embeddings([" ".join(text.split()[-3:]) for text in TEXTS]))
 
 
+@pytest.mark.parametrize("name", ["", "model.onnx"])
+def test_an_export_without_its_modules_keeps_the_limit_beside_it(tmp_path, name):
+    write_json(repository(tmp_path) / "sentence_bert_config.json", {"max_seq_length": 5})
+    result = trtfuse.optimize(tmp_path / name, pooling="mean", verify=False)
+    assert_close(trtfuse.load(result).embed(TEXTS), mean_embeddings(TEXTS, 5))
+
+
 def test_an_end_token_that_only_the_config_has_is_added(cli, embedder, tmp_path):
     lacking = tokenizer(special=False)
     lacking.post_processor = processors.TemplateProcessing("[CLS] $A", "[CLS] $A [CLS]:1 $B:1", [("[CLS]", 2)])
