@@ -29,7 +29,6 @@ class ModelConfig(msgspec.Struct):
     pad_token_id: int | None = None
     rope_theta: Any = None
     rope_parameters: Any = None
-    auto_map: dict[str, Any] | None = None  # classes in the repository's own code
     quantization_config: Any = None
     transformers_weights: str | None = None
     sentence_transformers: dict[str, Any] | None = None
@@ -151,6 +150,13 @@ def transformer_config(repository: Repository, transformer: Module | None = None
     if unknown := sorted(set(config.model_args or config.model_kwargs or ()) - _HARMLESS_MODEL_KWARGS):
         raise Unsupported(f"{file} in {repository} loads the model with {unknown[0]}, which trtfuse does not apply")
     return config
+
+
+def tokenizer_config(repository: Repository, transformer: Module | None = None) -> dict[str, Any]:
+    """tokenizer_config.json, with the arguments that sentence-transformers gives the tokenizer on top."""
+    transformer = transformer or transformer_of(repository)
+    config = repository.read(transformer.file("tokenizer_config.json"), dict[str, Any])
+    return config | transformer_config(repository, transformer).for_tokenizer
 
 
 def pipeline_config(repository: Repository) -> PipelineConfig:

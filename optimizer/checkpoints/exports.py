@@ -15,7 +15,7 @@ import msgspec
 
 from ..errors import Error, Unsupported, one_line
 from ..files import cache_folder
-from ..onnx_model.read import read_model
+from ..onnx_model.read import external_locations
 from ..options import Progress
 from .hub import HubRepository
 from .job import FINDINGS, Findings, Job
@@ -86,7 +86,8 @@ def _cache_entry(repository: Repository, job: Job) -> Path:
     else:
         paths = [repository.path(name) for name in files_to_load(repository, job.has_weights)]
         if job.shipped:
-            paths += read_model(repository.path(job.shipped)).paths
+            shipped = repository.path(job.shipped)
+            paths += [shipped, *(shipped.parent / location for location in external_locations(shipped))]
         stats = {os.path.relpath(path, repository.folder): path.stat() for path in paths}
         source = [str(repository.folder.resolve())]
         state = _digest({name: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()})

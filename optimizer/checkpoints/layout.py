@@ -42,7 +42,8 @@ def purpose_of(repository: Repository) -> Purpose:
 
 def head_of(repository: Repository) -> str:
     """What follows "AutoModelFor" in the class that loads it. A language model has none here."""
-    return next((head for head in _HEADS if model_config(repository).architecture.endswith(f"For{head}")), "")
+    architecture = model_config(repository).architecture
+    return next((head for head in _HEADS if architecture.endswith(f"For{head}")), "")
 
 
 def has_tokenizer(repository: Repository) -> bool:

@@ -10,7 +10,7 @@ from ..errors import Error, Unsupported
 from ..text.spec import TextSpec
 from ..text.tokenizing import parse_tokenizer
 from ..text_files import read_text
-from .configs import transformer_config, transformer_of
+from .configs import tokenizer_config, transformer_of
 from .layout import purpose_of
 from .repository import Repository
 from .special_tokens import add_start_and_end
@@ -70,10 +70,7 @@ def read_text_spec(repository: Repository, takes_type_ids: bool) -> tuple[TextSp
         tokenizer = parse_tokenizer(read_text(path := repository.path(file("tokenizer.json"))))
     except Error as error:
         raise Error(f"{repository.folder / file('tokenizer.json')}: {error}") from None
-    config = repository.read(file("special_tokens_map.json"), dict[str, Any])
-    config |= (
-        repository.read(file("tokenizer_config.json"), dict[str, Any]) | transformer_config(repository).for_tokenizer
-    )
+    config = repository.read(file("special_tokens_map.json"), dict[str, Any]) | tokenizer_config(repository)
     try:
         applied = msgspec.convert(config, _Applied)
     except msgspec.ValidationError as error:

@@ -53,11 +53,10 @@ def _require_plain_utf8(repository: Repository, job: Job) -> None:
 
 
 def _shipped_with_same_weights(repository: Repository, job: Job, findings: Findings, step: Step) -> LightModel | None:
-    if job.shipped is None:
+    """The shipped graph, if there are weights to compare it with and it has those."""
+    if job.shipped is None or not job.has_weights:
         return None
     graph = read_model(repository.path(job.shipped))
-    if not job.has_weights:
-        return graph
     step(f"Comparing {job.shipped} with the weights")
     if (differing := other_weights(graph, _stored_weights(repository))) is None:
         return graph

@@ -14,7 +14,7 @@ from ...text.answers import Answers, Example, other_tokens
 from ...text.sentences import SENTENCES
 from ...text.spec import Chat, TextSpec
 from ...text.tokenizing import Tokenizer
-from ..configs import Module, transformer_config, transformer_of
+from ..configs import tokenizer_config, transformer_config
 from ..job import Findings
 from ..layout import purpose_of
 from ..repository import Repository
@@ -74,7 +74,7 @@ def record_text(repository: Repository, loaded: Loaded | None, findings: Finding
 
 def _from_tokenizer(repository: Repository, notes: list[str]) -> tuple[TextSpec, Answers]:
     tokenizer = load_tokenizer(repository)
-    own, asked = transformer_config(repository), _asked_of_tokenizer(repository, transformer_of(repository))
+    own, asked = transformer_config(repository), tokenizer_config(repository)
     spec = with_pipeline_settings(_tokenizer_spec(tokenizer, asked, notes), repository)
     examples, cut = [], {"truncation": bool(spec.max_length), "max_length": spec.max_length}
     for texts, prompt in _texts(spec, tokenizer, pairs=purpose_of(repository) == "reranker"):
@@ -89,7 +89,7 @@ def _from_tokenizer(repository: Repository, notes: list[str]) -> tuple[TextSpec,
 
 def _from_pipeline(repository: Repository, loaded: Loaded, notes: list[str]) -> tuple[TextSpec, Answers]:
     pipeline, is_reranker = loaded.pipeline, loaded.pipeline.model_type == "CrossEncoder"
-    spec = _pipeline_spec(loaded, _asked_of_tokenizer(repository, loaded.transformer), notes)
+    spec = _pipeline_spec(loaded, tokenizer_config(repository, loaded.transformer), notes)
     if is_reranker:
         spec = replace(spec, activation=type(pipeline.activation_fn).__name__)
     examples, route = [], {"task": loaded.task} if loaded.task else {}
@@ -146,11 +146,6 @@ def _learned_positions(model: Any) -> int | None:
             reserved = getattr(table, "offset", 0) or (0 if table.padding_idx is None else table.padding_idx + 1)
             return table.num_embeddings - reserved
     return None
-
-
-def _asked_of_tokenizer(repository: Repository, transformer: Module) -> dict[str, Any]:
-    config = repository.read(transformer.file("tokenizer_config.json"), dict[str, Any])
-    return config | transformer_config(repository, transformer).for_tokenizer
 
 
 def _tokenizer_spec(tokenizer: Any, asked: dict[str, Any], notes: list[str]) -> TextSpec:
