@@ -122,6 +122,12 @@ def test_a_cache_that_another_program_filled_in_part_is_not_taken_for_whole(hub,
     assert cli("optimize", ID, "-o", "out").is_refusal("may hold only a part", "give the folder")
 
 
+def test_a_repository_with_no_model_is_refused(hub, cli):
+    for name in ("model.onnx", "modules.json"):
+        (hub.commits[NEW] / name).unlink()
+    assert cli("optimize", ID, "-o", "out").is_refusal(f"{ID} has no ONNX file")
+
+
 def test_each_failure_names_its_cause(hub, cli, monkeypatch):
     write_json(hub.commits[NEW] / "config.json", {})
     (hub.commits[NEW] / "model.onnx").rename(hub.commits[NEW] / "model.safetensors")
