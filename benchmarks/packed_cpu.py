@@ -12,8 +12,8 @@ import onnxruntime
 
 import trtfuse
 from benchmarks.peers import onnxruntime_optimizer
-from trtfuse.checkpoints.named import locate
 from trtfuse.models import MODELS
+from trtfuse.sources.named import locate
 from trtfuse.timing import interleaved
 
 BATCH, SEQ = 16, 128

@@ -4,9 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
-from trtfuse.checkpoints.named import locate
 from trtfuse.errors import Error
 from trtfuse.onnx_model.read import read_model
+from trtfuse.sources.named import locate
 
 from . import MODELS, Reference
 

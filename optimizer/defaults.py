@@ -6,9 +6,6 @@ A checkpoint gives what it was published to do, packed if it can be. A bare ONNX
 import os
 from dataclasses import replace
 
-from .checkpoints.configs import modules_of
-from .checkpoints.layout import has_tokenizer, purpose_of
-from .checkpoints.named import Named, is_file, read_named, repository_of
 from .compiler.pipeline import fuse
 from .errors import Unsupported
 from .formats.metadata import read_metadata
@@ -17,6 +14,9 @@ from .onnx_model.light_model import LightModel
 from .onnx_model.read import Model
 from .options import Settings
 from .pooling import read_with_pooling, with_pooling, without_pooling
+from .sources.configs import modules_of
+from .sources.layout import has_tokenizer, purpose_of
+from .sources.named import Named, is_file, read_named, repository_of
 from .text.tokenizing import length_limit
 
 

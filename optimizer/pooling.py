@@ -9,12 +9,6 @@ from onnx import TensorProto
 
 from trtfuse.passes.ir.signature import Padding
 
-from .checkpoints.configs import modules_of
-from .checkpoints.layout import purpose_of
-from .checkpoints.named import KEEP_THE_HEAD, Named, is_file, read_named, repository_of
-from .checkpoints.pooling_graph import Start, with_head
-from .checkpoints.pooling_modules import EMBEDDING, LOGITS, Head, Normalize, read_head
-from .checkpoints.repository import Repository
 from .compiler.pipeline import fuse
 from .errors import Error, Unsupported
 from .formats.metadata import read_metadata
@@ -22,6 +16,12 @@ from .onnx_model.light_model import LightModel
 from .onnx_model.read import Model
 from .options import Settings
 from .result import read_source
+from .sources.configs import modules_of
+from .sources.layout import purpose_of
+from .sources.named import KEEP_THE_HEAD, Named, is_file, read_named, repository_of
+from .sources.pooling_graph import Start, with_head
+from .sources.pooling_modules import EMBEDDING, LOGITS, Head, Normalize, read_head
+from .sources.repository import Repository
 from .text.answers import Answers
 
 _STATES, _MASK = ("last_hidden_state", "token_embeddings"), "attention_mask"

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import onnx
 
-from .checkpoints.named import read_to_run
 from .files import PathLike, require_writable
 from .formats.report import Report
 from .onnx_model.light_model import LightModel, lighten
 from .onnx_model.read import Model, read_model
+from .sources.named import read_to_run
 
 
 class Result:

@@ -15,12 +15,12 @@ from onnx import numpy_helper
 
 import trtfuse
 from tests.support.sentences import cosines, tokenized
-from trtfuse.checkpoints.named import locate
 from trtfuse.files import write_bytes
 from trtfuse.models import MODELS
 from trtfuse.onnx_model.cpu_runner import GraphRunner
 from trtfuse.onnx_model.read import read_model
 from trtfuse.plugins.launch.gpu import gpu_arch
+from trtfuse.sources.named import locate
 
 CARRIED = Path("build/wheels/minilm.npz")
 MIN_COSINE = 0.9999

@@ -13,7 +13,7 @@ from ..formats.metadata import read_metadata
 from ..formats.report import Report
 from ..onnx_model.light_model import LightModel
 from ..options import Settings
-from ..quantizing.planning import Plan, plan_quantization
+from ..precision.planning import Plan, plan_quantization
 from ..result import Result
 from ..verification.compare import limit_for
 from ..verification.eight_bits import START_FROM_FLOAT, losses_to_record, verify_quantized, with_first_step

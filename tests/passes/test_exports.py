@@ -8,8 +8,8 @@ import trtfuse
 from tests.support import DATA
 from tests.support.compare import assert_close, run
 from tests.support.sentences import measure
-from trtfuse.checkpoints.named import locate
 from trtfuse.models import MODELS
+from trtfuse.sources.named import locate
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

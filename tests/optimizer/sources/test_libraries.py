@@ -10,9 +10,9 @@ from onnx import numpy_helper
 import trtfuse
 from tests.support.compare import assert_close, run
 from tests.support.repositories import TEXTS, WORDS, add_modules, tokenizer, write_json
-from trtfuse.checkpoints import exports, pooling_modules
-from trtfuse.checkpoints.named import locate
 from trtfuse.onnx_model.read import read_model
+from trtfuse.sources import exports, pooling_modules
+from trtfuse.sources.named import locate
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -34,7 +34,7 @@ def peer():
 @pytest.fixture
 def in_process(monkeypatch, peer):
     """The child's work without the seconds that it takes to start. Returns the steps that it took."""
-    from trtfuse.checkpoints.child.process import do_job
+    from trtfuse.sources.child.process import do_job
 
     steps = []
     monkeypatch.setattr(exports, "_run_child", lambda found, job, output, _: do_job(found, output, job, steps.append))

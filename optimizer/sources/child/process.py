@@ -1,4 +1,4 @@
-"""Do one job: `python -m trtfuse.checkpoints.child.process CHECKPOINT OUTPUT JOB`. It reports in JSON Lines on stdout.
+"""Do one job: `python -m trtfuse.sources.child.process CHECKPOINT OUTPUT JOB`. It reports in JSON Lines on stdout.
 
 It runs only the classes of `transformers` and of sentence-transformers, on local files.
 """

@@ -19,8 +19,8 @@ from tests.support.repositories import (
     tokenizer,
     write_json,
 )
-from trtfuse.checkpoints import exports
-from trtfuse.checkpoints.special_tokens import add_start_and_end
+from trtfuse.sources import exports
+from trtfuse.sources.special_tokens import add_start_and_end
 
 MEAN = "Pooling", {"pooling_mode": "mean"}
 PAIRS = [("w9", "w8"), ("w7 w20", "w11")]

@@ -11,7 +11,7 @@ from tests.support.compare import X, graph, run
 from tests.support.encoders import draw, encoder, feed
 from tests.support.quantized import loss, products, with_scaled
 from tests.support.repositories import TEXTS, mean_embeddings, repository
-from trtfuse.quantizing.planning import worst_few
+from trtfuse.precision.planning import worst_few
 from trtfuse.verification.loss import Limit, Loss, LossMeter
 
 SOURCE = encoder(layers=2)

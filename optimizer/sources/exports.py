@@ -24,7 +24,7 @@ from .repository import Repository
 
 logger = logging.getLogger(__name__)
 
-CHILD = [sys.executable, "-P", "-m", "trtfuse.checkpoints.child.process"]
+CHILD = [sys.executable, "-P", "-m", "trtfuse.sources.child.process"]
 INSTALL_EXTRA = "install the export extra: in trtfuse's clone, run pip install '.[export]'"
 _VERSION = 2  # raise it when the export changes, so that cached ones are made again
 # The oldest release of each, as in pyproject.toml.

@@ -7,7 +7,7 @@ import pytest
 
 import trtfuse
 from tests.support.repositories import write_json
-from trtfuse.checkpoints import exports
+from trtfuse.sources import exports
 
 # Stands for the exporter. It copies the weights, and logs its job.
 COPIER = """import json, pathlib, shutil, sys
