@@ -1,34 +1,11 @@
 """Whom the Python backend blames for a failure, with a stand-in for the server's module."""
 
-import importlib
-import json
-import sys
-from types import SimpleNamespace
-from typing import NamedTuple
-
 import numpy as np
 import pytest
 
 import trtfuse
 from tests.support.repositories import ids_of, repository
-
-
-class TritonError(NamedTuple):
-    message: str
-    code: str
-
-
-TritonError.INVALID_ARG, TritonError.INTERNAL = "INVALID_ARG", "INTERNAL"
-SERVER = SimpleNamespace(
-    TritonError=TritonError,
-    Tensor=lambda name, value: SimpleNamespace(name=lambda: name, as_numpy=lambda: value),
-    InferenceResponse=lambda tensors, error=None: error or TritonError("", "OK"),
-)
-
-
-def request(**arrays):
-    tensors = [SERVER.Tensor(name, value) for name, value in arrays.items()]
-    return SimpleNamespace(inputs=lambda: tensors, parameters=lambda: "")
+from tests.support.stand_ins.server import install, request, started
 
 
 def with_ids(ids):
@@ -47,22 +24,8 @@ def replica(machine, tmp_path, monkeypatch):
     machine.has(89)
     options = {"pooling": "mean", "seq": "1:4:8", "verify": False}
     trtfuse.build(repository(tmp_path / "m"), tmp_path / "1/e", "fp32", "packed", **options)
-    monkeypatch.setitem(sys.modules, "triton_python_backend_utils", SERVER)
-    backend = importlib.import_module("trtfuse.serving.backend")
-    monkeypatch.setattr(backend, "server", SERVER)
-    monkeypatch.setattr(backend, "_require_intact_tensors", lambda: None)
-    model = backend.TritonPythonModel()
-    model.initialize(
-        {
-            "model_config": json.dumps({"parameters": {"file": {"string_value": "e"}}}),
-            "model_repository": str(tmp_path),
-            "model_version": "1",
-            "model_instance_kind": "GPU",
-            "model_instance_device_id": "0",
-        }
-    )
-    yield model
-    model.finalize()
+    with started(install(monkeypatch).TritonPythonModel(), tmp_path, "e", "GPU") as model:
+        yield model
 
 
 def codes(responses):
