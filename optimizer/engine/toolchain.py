@@ -3,8 +3,6 @@
 import functools
 import importlib.util
 import re
-import subprocess
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -15,6 +13,7 @@ from trtfuse.plugins.ops.base import OLDEST_ARCH
 
 from ..errors import Error, Unsupported
 from ..formats.distributions import FULL, RTX, RTX_DEFAULT_GPUS, RTX_GPUS, advice_for
+from ..processes import Worker, WorkerFailed, child_command
 
 Version = tuple[int, ...]
 # The first release of full TensorRT with each feature.
@@ -119,9 +118,11 @@ def parse_gpus(names: Sequence[str | int]) -> list[int]:
 @functools.cache
 def _full_version() -> Version:
     """Full TensorRT's version, or () if it does not import. A child asks, to keep two TensorRTs apart."""
-    command = [sys.executable, "-P", "-c", "import tensorrt; print(tensorrt.__version__)"]
-    child = subprocess.run(command, capture_output=True, text=True)
-    return () if child.returncode else _parse(child.stdout.splitlines()[-1])
+    try:
+        with Worker(child_command("pkgutil:resolve_name")) as worker:
+            return _parse(worker.ask(f"{FULL}:__version__"))
+    except WorkerFailed:
+        return ()
 
 
 def _parse(version: str) -> Version:

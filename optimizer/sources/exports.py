@@ -6,17 +6,16 @@ import json
 import logging
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import msgspec
 
-from ..errors import Error, Unsupported, one_line
+from ..errors import Error, Unsupported
 from ..files import cache_folder
 from ..onnx_model.read import external_locations
 from ..options import Progress
+from ..processes import Worker, child_command
 from .hub import HubRepository
 from .job import FINDINGS, Findings, Job
 from .layout import files_to_load
@@ -24,7 +23,7 @@ from .repository import Repository
 
 logger = logging.getLogger(__name__)
 
-CHILD = [sys.executable, "-P", "-m", "trtfuse.sources.child.process"]
+CHILD = child_command("trtfuse.sources.child.process:handle")
 INSTALL_EXTRA = "install the export extra: in trtfuse's clone, run pip install '.[export]'"
 _VERSION = 2  # raise it when the export changes, so that cached ones are made again
 # The oldest release of each, as in pyproject.toml.
@@ -100,25 +99,15 @@ def _digest(value: object) -> str:
 
 def _run_child(repository: Repository, job: Job, output: Path, progress: Progress) -> None:
     """A child keeps PyTorch's memory and its warnings out of this process. It fetches nothing."""
+
+    def show(step: str) -> None:
+        logger.info("%s", step)
+        progress(step, 0, 0)
+
     progress("Starting PyTorch", 0, 0)
-    command = [*CHILD, str(repository.folder.absolute()), str(output.absolute()), msgspec.json.encode(job).decode()]
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        with subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, env=environment
-        ) as child:
-            try:
-                assert child.stdout is not None
-                last = {}
-                for line in child.stdout:
-                    if "step" in (last := json.loads(line)):
-                        logger.info("%s", last["step"])
-                        progress(last["step"], 0, 0)
-            except BaseException:
-                child.kill()
-                raise
-        log.seek(0)
-        logger.debug("the exporter wrote: %s", text := log.read())
-    if child.returncode:
-        cause = last.get("error") or f"it ended with status {child.returncode}: {one_line(text[-300:])}"
-        raise Unsupported(f"cannot export {repository}: {cause}")
+    # The child is killed once it has answered, so its libraries' temporary files go where they are removed.
+    with Worker(CHILD, {"HF_HUB_OFFLINE": "1", "TMPDIR": str(output.parent.absolute())}) as worker:
+        try:
+            worker.ask(repository.folder.absolute(), output.absolute(), job, step=show)
+        except Error as error:
+            raise Unsupported(f"cannot export {repository}: {error}") from None

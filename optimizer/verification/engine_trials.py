@@ -6,18 +6,17 @@ that to try the next target.
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from trtfuse.passes.ir.packing import CU_SEQLENS
-from trtfuse.plugins.launch.worker import Worker, serve
 
 from ..errors import CheckFailed, Error, Unsupported
 from ..files import PathLike
 from ..formats.report import Verification
 from ..onnx_model.cpu_runner import Arrays, RunFailed
+from ..processes import Worker, child_command
 from ..runtime.backends.base import Backend
 from ..runtime.backends.trt import Engine, Specialization
 from ..runtime.backends.trt_contexts import CALLS_TO_REPLAY
@@ -25,7 +24,7 @@ from ..runtime.bucketing import Planner
 from ..runtime.request import read_request
 from ..runtime.session import Session
 
-CHILD = [sys.executable, "-P", "-m", "trtfuse.verification.engine_trials"]
+CHILD = child_command(f"{__name__}:handle")
 _KERNELS: dict[str, Specialization] = {"fallback": "NONE", "specialized": "EAGER"}
 
 
@@ -140,5 +139,4 @@ def handler() -> Callable[..., object]:
     return handle
 
 
-if __name__ == "__main__":
-    serve(handler())
+handle = handler()

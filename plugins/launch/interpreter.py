@@ -4,9 +4,9 @@ Triton chooses between interpreting and compiling when it is imported, so the in
 """
 
 import atexit
+import functools
 import importlib.util
 import os
-import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -15,10 +15,10 @@ import ml_dtypes
 import numpy as np
 
 from trtfuse.errors import Error, Unsupported
+from trtfuse.processes import Worker, WorkerFailed, child_command
 
 from ..ops.base import Attributes, Launch, Operand, PluginOp
 from .arguments import by_parameter, triton_type
-from .worker import Worker, WorkerFailed, serve
 
 _ARCH = 90  # the interpreter uses this architecture's tile sizes
 _lock = threading.Lock()
@@ -41,7 +41,7 @@ def _worker() -> Worker:
     if os.getpid() not in _workers or not _workers[os.getpid()].is_alive:
         if importlib.util.find_spec("triton") is None:
             raise Unsupported("the kernels need Triton; install trtfuse's `kernels` extra")
-        _workers[os.getpid()] = Worker([sys.executable, "-P", "-m", __name__], os.environ | {"TRITON_INTERPRET": "1"})
+        _workers[os.getpid()] = Worker(child_command(f"{__name__}:_run"), {"TRITON_INTERPRET": "1"})
     return _workers[os.getpid()]
 
 
@@ -57,6 +57,8 @@ def _run(op: PluginOp, arrays: list[np.ndarray], results: list[Operand], launch:
 
     from ..kernels import find_kernel
 
+    _round_to_nearest()
+
     def pointer(array: np.ndarray) -> Any:  # the interpreter's own way to a pointer needs PyTorch
         kind = tl.str_to_ty(f"*{triton_type(array.dtype.name)}", None)
         return tl.tensor(TensorHandle(np.array([array.ctypes.data], np.uint64), kind), kind)
@@ -70,6 +72,7 @@ def _run(op: PluginOp, arrays: list[np.ndarray], results: list[Operand], launch:
     return outputs
 
 
+@functools.cache
 def _round_to_nearest() -> None:
     """Patch the interpreter, which truncates fp32 to bf16 where a GPU rounds.
 
@@ -87,8 +90,3 @@ def _round_to_nearest() -> None:
         return convert(data, source, target, mode)
 
     interpreter._convert_float = rounded
-
-
-if __name__ == "__main__":
-    _round_to_nearest()
-    serve(_run)

@@ -1,11 +1,10 @@
-"""Do one job: `python -m trtfuse.sources.child.process CHECKPOINT OUTPUT JOB`. It reports in JSON Lines on stdout.
+"""What runs in the child process that `exports.py` starts.
 
 It runs only the classes of `transformers` and of sentence-transformers, on local files.
 """
 
+import functools
 import json
-import os
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -16,6 +15,7 @@ import torch
 from ...errors import Error, one_line
 from ...onnx_model.light_model import LightModel
 from ...onnx_model.read import read_model
+from ...processes import notify
 from ..configs import transformer_of
 from ..job import FINDINGS, MODULES, Findings, Job
 from ..layout import files_to_load, weight_files
@@ -26,6 +26,13 @@ from .onnx_export import Positional, difference, to_onnx
 from .recording import record_text, save_modules
 
 Step = Callable[[str], None]
+
+
+def handle(checkpoint: Path, output: Path, job: Job) -> None:
+    try:
+        do_job(Repository(checkpoint), output, job, functools.partial(notify, "step"))
+    except Exception as error:
+        raise Error(_in_words(error)) from error
 
 
 def do_job(repository: Repository, output: Path, job: Job, step: Step) -> None:
@@ -123,22 +130,3 @@ def _in_words(error: BaseException) -> str:
     if "weights_only" in str(error):  # PyTorch's own message advises turning that off
         return "its .bin file holds more than tensors, and trtfuse unpickles nothing else; save it as safetensors"
     return one_line(error if isinstance(error, Error) else error.__cause__ or error, 400)
-
-
-def main() -> None:
-    reports = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # whatever the libraries print goes to the log
-
-    def report(**message: str) -> None:
-        print(json.dumps(message), file=reports, flush=True)
-
-    checkpoint, output, job = sys.argv[1:]
-    try:
-        do_job(Repository(Path(checkpoint)), Path(output), msgspec.json.decode(job, type=Job), lambda s: report(step=s))
-    except Exception as error:
-        report(error=_in_words(error))
-        raise
-
-
-if __name__ == "__main__":
-    main()

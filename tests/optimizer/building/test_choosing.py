@@ -10,7 +10,7 @@ import trtfuse
 from tests.support.compare import assert_close, ops, run
 from tests.support.encoders import encoder, feed
 from trtfuse.building.candidates import NATIVE, PACKED_ATTENTION, PLAIN, PLUGIN
-from trtfuse.plugins.launch.worker import Worker
+from trtfuse.processes import Worker
 from trtfuse.verification import engine_trials
 
 NEW = "11.2.1"
@@ -90,7 +90,7 @@ def test_an_engine_that_kills_its_process_does_not_kill_the_build(machine, build
     workers.append(lambda _: Worker([sys.executable, "-c", "import os; os.kill(os.getpid(), 9)"]))
     monkeypatch.setattr(engine_trials, "Worker", lambda command: workers.pop()(command))
     assert (build("--varlen", "packed").status, build.report["built"]) == (0, NATIVE)
-    assert "its process died (Killed)" in build.report["notes"][0]
+    assert "its process was killed" in build.report["notes"][0]
 
 
 def test_the_real_child_reports_what_it_cannot_load(tmp_path):

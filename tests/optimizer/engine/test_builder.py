@@ -22,6 +22,7 @@ from trtfuse.onnx_model.read import read_model
 from trtfuse.options import Settings
 
 trt = pytest.importorskip("tensorrt_rtx")
+REAL_CHILD = builder.CHILD
 ONE_GPU = "--gpu", "sm_89"  # which also chooses TensorRT-RTX where there is full TensorRT
 
 
@@ -74,7 +75,7 @@ def test_activation_memory_grows_no_faster_than_the_length(tmp_path, varlen, ban
     assert short < long <= 4 * short
 
 
-def test_fp32_is_not_tf32(tmp_path):
+def test_fp32_is_not_tf32(tmp_path, monkeypatch):
     configs = []
 
     class Builder(trt.Builder):
@@ -83,7 +84,8 @@ def test_fp32_is_not_tf32(tmp_path):
 
     onnx.save(graph("(float[4] x) => (float[4] y) { y = Relu(x) }"), tmp_path / "model.onnx")
     job = {"distribution": "tensorrt_rtx", "profiles": [], "gpus": [89], "workspace": None, "plugins": []}
-    builder_process.build(SimpleNamespace(**vars(trt) | {"Builder": Builder}), tmp_path, tmp_path / "e", job, print)
+    monkeypatch.setattr(builder_process, "notify", print)
+    builder_process.build(SimpleNamespace(**vars(trt) | {"Builder": Builder}), tmp_path, tmp_path / "e", job)
     assert trt.Builder(trt.Logger()).create_builder_config().get_flag(trt.BuilderFlag.TF32)
     assert [config.get_flag(trt.BuilderFlag.TF32) for config in configs] == [False]
 
@@ -110,15 +112,19 @@ def test_a_failure_gives_tensorrts_reason(cli, tmp_path):
     assert names(tmp_path) == ["model.onnx"]
 
 
+def child_after(code):
+    """The real child, once it has run this code."""
+    *python, serving = REAL_CHILD
+    return [*python, f"{code}\n{serving}"]
+
+
 def logging_also(message):
-    """The real child, whose builder logs this error and then builds as usual."""
-    code = f"""
-import tensorrt_rtx as trt, trtfuse.engine.builder_process as child
+    """A child whose builder logs this error and then builds as usual."""
+    return child_after(f"""
+import tensorrt_rtx as trt
 real = trt.Builder
 trt.Builder = lambda logger: logger.log(trt.ILogger.ERROR, {message!r}) or real(logger)
-child.main()
-"""
-    return [sys.executable, "-c", code]
+""")
 
 
 def test_an_error_in_the_log_fails_a_build_that_gave_a_plan(cli, tmp_path, monkeypatch):
@@ -159,15 +165,32 @@ def test_inputs_whose_values_the_graph_does_not_read_may_be_unused(tmp_path):
 
 
 def dying(last):
-    start = "import os, sys, time; open(sys.argv[2], 'w').write('half'); print('last words', file=sys.stderr)"
-    return [sys.executable, "-c", f"{start}; {last}"]
+    """A child that writes half an engine, and then runs the statement `last`."""
+    code = f"""
+import os, resource, time
+from trtfuse.processes import notify, serve
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+def handle(folder, engine, job):
+    engine.write_text("half")
+    print("last words", flush=True)
+    {last}
+serve("__main__:handle")
+"""
+    return [sys.executable, "-c", code]
 
 
-@pytest.mark.parametrize(("last", "words"), [("os.abort()", "crashed"), ("os.kill(os.getpid(), 9)", "was killed")])
+@pytest.mark.parametrize(
+    ("last", "words"),
+    [
+        ("os.abort()", "crashed (Aborted): last words"),
+        ("os.kill(os.getpid(), 9)", "was killed, perhaps for lack of memory: last words"),
+        ("notify('error', 'a bad layer'); os.abort()", "crashed (Aborted): a bad layer"),
+    ],
+)
 def test_a_builder_that_dies_leaves_the_earlier_engine(cli, source, tmp_path, monkeypatch, last, words):
-    monkeypatch.setattr(builder, "CHILD", dying(f"import resource; resource.setrlimit(4, (0, 0)); {last}"))
+    monkeypatch.setattr(builder, "CHILD", dying(last))
     (tmp_path / "e").write_text("earlier")
-    assert cli("build", source, "-o", "e").is_refusal(words, "last words", status=3)
+    assert cli("build", source, "-o", "e").is_refusal(words, status=3)
     assert names(tmp_path) == ["e", "model.onnx"]
     assert (tmp_path / "e").read_text() == "earlier"
 
@@ -191,8 +214,12 @@ def test_an_interrupted_build_leaves_no_file_and_no_child(source, tmp_path, numb
 
 
 def test_a_full_disk_is_not_blamed_on_tensorrt(cli, source, tmp_path, monkeypatch):
-    code = "import sys, trtfuse.engine.builder_process as child; sys.argv[2] = '/dev/full'; child.main()"
-    monkeypatch.setattr(builder, "CHILD", [sys.executable, "-c", code])
+    code = """
+import pathlib, trtfuse.engine.builder_process as child
+real = child.handle
+child.handle = lambda folder, engine, job: real(folder, pathlib.Path("/dev/full"), job)
+"""
+    monkeypatch.setattr(builder, "CHILD", child_after(code))
     outcome = cli("build", source, "-o", "e", "--gpu", "sm_89")
     assert outcome.is_refusal("cannot write the engine", "No space left")
     assert names(tmp_path) == ["model.onnx"]

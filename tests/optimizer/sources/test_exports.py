@@ -10,11 +10,16 @@ from tests.support.repositories import write_json
 from trtfuse.sources import exports
 
 # Stands for the exporter. It copies the weights, and logs its job.
-COPIER = """import json, pathlib, shutil, sys
-checkpoint, output, job = sys.argv[1:]
-shutil.copy(checkpoint + "/model.safetensors", output + "/model.onnx")
-pathlib.Path(output, "findings.json").write_text('{"is_exported": true}')
-print(json.loads(job)["head"], file=open(checkpoint + "/jobs.log", "a"))
+COPIER = """
+import os, shutil
+from trtfuse.processes import serve
+def copy(checkpoint, output, job):
+    assert os.environ["HF_HUB_OFFLINE"] == "1"
+    shutil.copy(checkpoint / "model.safetensors", output / "model.onnx")
+    (output / "findings.json").write_text('{"is_exported": true}')
+    with open(checkpoint / "jobs.log", "a") as log:
+        print(job.head, file=log)
+serve("__main__:copy")
 """
 
 
