@@ -54,7 +54,7 @@ def fuses(optimizer: Optimizer, fused: Fused, path: Path, blocks: int) -> bool:
 
             run = GraphRunner(model).run
             binary = Assumptions(binary_masks=[padding.input for padding in paddings])
-            metadata = Metadata(source.precision, "off", "source", replace(fused.interface, assumes=binary))
+            metadata = Metadata.of_source(source.precision, replace(fused.interface, assumes=binary))
             profiles = ProfileSpec(Settings()).ranges_to_verify(fused.interface)
             subject = Subject(
                 run=run, ran="graph", on="", metadata=metadata, profiles=profiles, is_slow=True, takes=is_right_padded

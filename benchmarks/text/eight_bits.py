@@ -22,7 +22,7 @@ from trtfuse.options import Settings
 from trtfuse.pooling import read_with_pooling
 from trtfuse.result import light_model
 from trtfuse.runtime.backends import open_backend
-from trtfuse.runtime.texts import TextRunner
+from trtfuse.runtime.tasks.runner import TextRunner
 from trtfuse.text.sentences import CALIBRATION_SENTENCES
 
 MODELS = {  # with their pooling

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import msgspec
 import onnx
 
 from trtfuse.passes.ir.packing import MAX_SEQLEN
@@ -117,7 +118,7 @@ class Candidates:
         settings = replace(graph.settings, dump=None)
         compiled = compile_model(self.source, settings, recipes=graph.recipes, packed_attention=True)
         model = _without_expanded_masks(compiled.model) or compiled.model
-        metadata = replace(compiled.metadata, losses=graph.metadata.losses)
+        metadata = msgspec.structs.replace(compiled.metadata, losses=graph.metadata.losses)
         built = self._build(PACKED_ATTENTION, graph, model, metadata, self.settings)
         verification = built.result.report.verification
         return built if verification and verification.ran == "engine" else None

@@ -18,12 +18,12 @@ from ..compiler.stages import Source
 from ..errors import Error
 from ..files import PathLike
 from ..formats.profiles import Range
+from ..formats.stored_json import FORMAT
 from ..options import Progress
 from ..runtime.backends.trt_contexts import CALLS_TO_REPLAY
 from ..runtime.session import Session
 from ..timing import interleaved
 
-FORMAT = 1
 _BATCHES = 8  # different ones, taken in turn
 _MOST_SAMPLE_BATCHES = 32
 

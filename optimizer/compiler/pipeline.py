@@ -27,6 +27,7 @@ from ..errors import Error, Unsupported
 from ..formats.metadata import Metadata, read_metadata
 from ..formats.profiles import ProfileSpec
 from ..formats.report import Report
+from ..formats.tasks import tasks_of
 from ..onnx_model.empty_caches import with_empty_caches
 from ..onnx_model.light_model import LightModel
 from ..onnx_model.normalize import import_graph
@@ -202,14 +203,22 @@ def finish(narrowed: Narrowed, settings: Settings, *, packed_attention: bool = F
         if fused_op(node.domain, node.op) and "aot" in node.attrs:
             node.attrs["aot"] = int(not settings.jit)
 
-    metadata = Metadata(
-        narrowed.precision, unpadded.varlen, target, interface, source.pooling, source.text, normalize=source.normalize
-    )
-    metadata = replace(metadata, origin=source.origin)
+    rounds_to = source.earlier.quantize if source.earlier else None
     if quantization and quantization.scaling != "weights only":
-        metadata = replace(metadata, quantize=quantization.format)
-    elif source.earlier:
-        metadata = replace(metadata, quantize=source.earlier.quantize)
+        rounds_to = quantization.format
+    metadata = Metadata(
+        precision=narrowed.precision,
+        varlen=unpadded.varlen,
+        target=target,
+        interface=interface,
+        tasks=tasks_of(interface),
+        pooling=source.pooling,
+        normalize=source.normalize,
+        text=source.text,
+        quantize=rounds_to,
+        losses=None,
+        origin=source.origin,
+    )
     model = export(graph, source.model, source.token_outputs)
     metadata.write(model.proto)
     report = Report(

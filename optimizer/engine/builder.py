@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 from ..errors import BuildFailed, Error, one_line
 from ..formats.distributions import DISTRIBUTIONS
-from ..formats.engine_metadata import EngineMetadata, size_and_sha256
-from ..formats.metadata import Metadata
+from ..formats.engine_metadata import EngineMetadata, TensorRT, size_and_sha256
+from ..formats.metadata import Metadata, version
 from ..formats.profiles import Profile
 from ..onnx_model.light_model import LightModel
 from ..options import Progress
@@ -95,5 +95,13 @@ def describe_engine(engine: Path, model: Metadata, job: Job, built: dict[str, An
     size, sha256 = size_and_sha256(engine)
     gpus = [f"sm_{gpu}" for gpu in job.gpus]
     return EngineMetadata(
-        model, job.distribution, built["version"], gpus, plugins, job.profiles, size, sha256, built["activation_bytes"]
+        model=model,
+        trtfuse=version(),
+        tensorrt=TensorRT(job.distribution, built["version"]),
+        gpus=gpus,
+        plugins=plugins,
+        profiles=job.profiles,
+        size=size,
+        sha256=sha256,
+        activation_bytes=built["activation_bytes"],
     )

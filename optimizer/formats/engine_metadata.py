@@ -2,61 +2,67 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 
 from ..errors import Error, one_line
 from ..files import PathLike
+from .distributions import DISTRIBUTIONS
 from .interface import Positive
-from .metadata import DAMAGED, Metadata, version
-from .profiles import Profile
+from .metadata import Metadata
+from .stored_json import DAMAGED, Stored, require, require_known_format, require_one_of
+from .upgrade import upgrade_engine
 
+_Bytes = Annotated[int, msgspec.Meta(ge=0)]
+_Gpu = Annotated[str, msgspec.Meta(pattern="^sm_[0-9]+$")]
 _MinOptMax = Annotated[list[list[Positive]], msgspec.Meta(min_length=3, max_length=3)]
 
 
-class _StoredTensorRT(msgspec.Struct):
-    flavour: Literal["tensorrt", "tensorrt_rtx"]
+class TensorRT(msgspec.Struct, frozen=True):
+    distribution: str = msgspec.field(name="flavour")  # the name of its module
     version: str
 
 
-class _Stored(msgspec.Struct):
-    """The keys that an engine's metadata has besides those of a fused file."""
+class EngineMetadata(msgspec.Struct, frozen=True, kw_only=True):
+    """Each field is a stored key, except that the keys of `model` stand beside the others."""
 
-    tensorrt: _StoredTensorRT
-    gpus: list[str]
-    plugins: dict[str, Literal["aot", "jit"]]
-    profiles: Annotated[list[dict[str, _MinOptMax]], msgspec.Meta(min_length=1)]
-    bytes: int
-    sha256: str
-    activation_bytes: int | None = None  # the first files of format 1 lack it
-
-
-@dataclass(frozen=True)
-class EngineMetadata:
     model: Metadata
-    distribution: str  # the module that built it
-    version: str
-    gpus: list[str]
+    trtfuse: str  # the version that wrote it
+    tensorrt: TensorRT  # that built it
+    gpus: Annotated[list[_Gpu], msgspec.Meta(min_length=1)]
     plugins: dict[str, str]  # "aot" or "jit", by op type
-    profiles: list[Profile]
-    size: int
+    profiles: Annotated[list[dict[str, _MinOptMax]], msgspec.Meta(min_length=1)]
+    size: int = msgspec.field(name="bytes")
     sha256: str
-    activation_bytes: int | None  # the scratch memory of its largest profile, if the builder logged it
+    activation_bytes: _Bytes | None  # the scratch memory of its largest profile, if the builder logged it
 
-    def to_dict(self) -> dict[str, Any]:
-        return self.model.to_dict() | {
-            "trtfuse": version(),
-            "tensorrt": {"flavour": self.distribution, "version": self.version},
-            "gpus": self.gpus,
-            "plugins": self.plugins,
-            "profiles": self.profiles,
-            "bytes": self.size,
-            "sha256": self.sha256,
-            "activation_bytes": self.activation_bytes,
-        }
+    def to_dict(self) -> Stored:
+        own = msgspec.to_builtins(self)
+        del own["model"]
+        return self.model.to_dict() | own
+
+    @classmethod
+    def from_dict(cls, stored: Any, where: object) -> "EngineMetadata":
+        """Raises one of `DAMAGED`, which names the fault, if `stored` is damaged."""
+        require_known_format(stored, where)
+        stored = upgrade_engine(stored)
+        metadata = msgspec.convert(stored | {"model": Metadata.from_dict(stored, where)}, cls)
+        metadata._check()
+        return metadata
+
+    def _check(self) -> None:
+        require_one_of("tensorrt.flavour", self.tensorrt.distribution, DISTRIBUTIONS)
+        for op, launch in self.plugins.items():
+            require_one_of(f"plugins.{op}", launch, ("aot", "jit"))
+        ranks = {tensor.name: [len(tensor.shape or ())] * 3 for tensor in self.model.interface.inputs}
+        for profile in self.profiles:
+            own_ranks = {name: [len(shape) for shape in shapes] for name, shapes in profile.items()}
+            require(own_ranks == ranks, "`profiles` do not match the inputs")
+            for name, shapes in profile.items():
+                is_ordered = all(least <= usual <= most for least, usual, most in zip(*shapes))
+                require(is_ordered, f"a profile of {name!r} is not in the order MIN, OPT, MAX")
 
 
 def metadata_path(engine: PathLike) -> Path:
@@ -67,7 +73,7 @@ def read_metadata_file(engine: PathLike) -> EngineMetadata:
     """Read the JSON file beside an engine, without reading the engine."""
     path = metadata_path(engine)
     try:
-        return _from_dict(json.loads(path.read_bytes()), path)
+        return EngineMetadata.from_dict(json.loads(path.read_bytes()), path)
     except OSError as error:
         raise Error(f"cannot read {path}, which `trtfuse build` writes beside the engine: {error.strerror}") from None
     except DAMAGED as error:
@@ -88,25 +94,6 @@ def read_engine_metadata(engine: PathLike) -> EngineMetadata:
             f"{engine} has SHA-256 {digest[:12]}, and {path.name} records {found.sha256[:12]}; copy or build it again"
         )
     return found
-
-
-def _from_dict(fields: Any, path: Path) -> EngineMetadata:
-    model, stored = Metadata.from_dict(fields, path), msgspec.convert(fields, _Stored)
-    ranks = {tensor.name: [len(tensor.shape or ())] * 3 for tensor in model.interface.inputs}
-    for profile in stored.profiles:
-        if {name: [len(shape) for shape in shapes] for name, shapes in profile.items()} != ranks:
-            raise ValueError("`profiles` do not match the inputs")
-    return EngineMetadata(
-        model=model,
-        distribution=stored.tensorrt.flavour,
-        version=stored.tensorrt.version,
-        gpus=stored.gpus,
-        plugins=dict(stored.plugins),
-        profiles=stored.profiles,
-        size=stored.bytes,
-        sha256=stored.sha256,
-        activation_bytes=stored.activation_bytes,
-    )
 
 
 def size_and_sha256(engine: Path) -> tuple[int, str]:

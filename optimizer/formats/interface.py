@@ -41,6 +41,14 @@ def size_at(size: int | str, sizes: Mapping[str, int]) -> int:
     return sum(math.prod(int(factor) if factor.isdigit() else sizes[factor] for factor in term) for term in terms)
 
 
+class NotRecorded(Assumptions):
+    """Stored as null: the file does not say what it assumes. Nothing is enforced, and `verify` asks the source."""
+
+    def __or__(self, other: Assumptions) -> Assumptions:
+        """A result that is made from such a file does not know either, unless it finds assumptions of its own."""
+        return self if other == Assumptions() else other
+
+
 @dataclass(frozen=True)
 class Interface:
     inputs: list[TensorSpec]

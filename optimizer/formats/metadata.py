@@ -1,9 +1,9 @@
 """The metadata of a fused ONNX file, stored under the key `trtfuse`."""
 
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Collection
 from importlib import metadata as packages
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import msgspec
 import onnx
@@ -11,62 +11,86 @@ import onnx
 from ..errors import Error, one_line
 from ..options import Origin, Pooling, Precision, Quantize, Target, Varlen
 from ..text.spec import TextSpec
-from .interface import Interface, Positive
+from .interface import Interface, NotRecorded
 from .stored_interface import read_interface
+from .stored_json import DAMAGED, FORMAT, Stored, require, require_keys, require_known_format, require_one_of
+from .tasks import Tasks, tasks_of
+from .upgrade import upgrade_fused
 
 KEY = "trtfuse"
-FORMAT = 1
-DAMAGED = (ValueError, msgspec.ValidationError, RecursionError)  # what reading damaged metadata raises
 
 
-class _Format(msgspec.Struct):
-    format: Positive
+class Metadata(msgspec.Struct, frozen=True, kw_only=True):
+    """Each field is a stored key, except that the keys of `interface` stand beside the others."""
 
-
-class _Settings(msgspec.Struct):
-    precision: Precision
-    varlen: Varlen
-    target: Target
-    pooling: Pooling | None = None
-    text: TextSpec | None = None
-    quantize: Quantize | None = None
-    losses: dict[str, Annotated[float, msgspec.Meta(ge=0)]] | None = None
-    normalize: bool = False
-    origin: Origin | None = None
-
-
-@dataclass(frozen=True)
-class Metadata:
+    format: int = FORMAT  # that of the file which it was read from. It is always written in `FORMAT`.
     precision: str
     varlen: str
     target: str
     interface: Interface
-    pooling: str | None = None  # as it was asked for
-    text: TextSpec | None = None
-    quantize: str | None = None  # the format that its projections round their inputs to
-    losses: dict[str, float] | None = None  # of `--quantize`, by kind of input. Later checks are held to them.
-    normalize: bool = False  # whether it was asked for
-    origin: Origin | None = None
+    tasks: Tasks
+    pooling: str | None  # as it was asked for
+    normalize: bool  # whether it was asked for
+    text: TextSpec | None
+    quantize: str | None  # the format that its projections round their inputs to
+    # What `--quantize` lost, by kind of input. Later checks are held to that.
+    losses: dict[str, Annotated[float, msgspec.Meta(ge=0)]] | None
+    origin: Origin | None
 
-    def to_dict(self) -> dict[str, Any]:
-        settings = {"precision": self.precision, "varlen": self.varlen, "target": self.target}
-        optional: dict[str, Any] = {"pooling": self.pooling, "text": self.text and asdict(self.text)}
-        optional |= {"quantize": self.quantize, "losses": self.losses, "normalize": self.normalize}
-        optional["origin"] = self.origin and asdict(self.origin)
-        return {"format": FORMAT, **settings, **asdict(self.interface), **{k: v for k, v in optional.items() if v}}
+    @classmethod
+    def of_source(cls, precision: str, interface: Interface, text: TextSpec | None = None) -> "Metadata":
+        """For a model that trtfuse did not write. It is never stored."""
+        return cls(
+            precision=precision,
+            varlen="off",
+            target="source",
+            interface=interface,
+            tasks=tasks_of(interface),
+            pooling=None,
+            normalize=False,
+            text=text,
+            quantize=None,
+            losses=None,
+            origin=None,
+        )
+
+    @property
+    def is_upgraded(self) -> bool:
+        """Whether it was read from a file of an earlier format."""
+        return self.format < FORMAT
+
+    def to_dict(self) -> Stored:
+        stored = msgspec.to_builtins(self) | {"format": FORMAT}
+        stored |= stored.pop("interface")
+        if self.interface.assumes == NotRecorded():
+            stored["assumes"] = None
+        return stored
 
     @classmethod
     def from_dict(cls, stored: Any, where: object) -> "Metadata":
-        """Raises ValueError, which names the fault, if `stored` is damaged."""
-        if (number := msgspec.convert(stored, _Format).format) > FORMAT:
-            raise Error(f"{where} is in trtfuse's format {number}, and this version reads {FORMAT}; upgrade it")
-        settings, interface = msgspec.convert(stored, _Settings), read_interface(stored)
-        if (settings.varlen == "packed") != (interface.packing is not None):
-            raise ValueError(f"`packing` does not go with varlen {settings.varlen}")
-        names = {spec.name for spec in interface.padded_inputs or interface.inputs}
-        if settings.text and set(settings.text.inputs) != names:
-            raise ValueError("`text` does not match the inputs")
-        return cls(interface=interface, **msgspec.structs.asdict(settings))
+        """Raises one of `DAMAGED`, which names the fault, if `stored` is damaged."""
+        require_known_format(stored, where)
+        stored = upgrade_fused(stored)
+        nested = stored | {"interface": read_interface(stored)}
+        metadata = msgspec.convert(nested, cls)
+        require_keys(nested, metadata)
+        metadata._check()
+        return metadata
+
+    def _check(self) -> None:
+        require_one_of("precision", self.precision, get_args(Precision))
+        require_one_of("varlen", self.varlen, get_args(Varlen))
+        require_one_of("target", self.target, get_args(Target))
+        require_one_of("pooling", self.pooling, (None, *get_args(Pooling)))
+        require_one_of("quantize", self.quantize, (None, *get_args(Quantize)))
+        interface = self.interface
+        is_packed = interface.packing is not None
+        require(is_packed == (self.varlen == "packed"), f"`packing` does not go with varlen {self.varlen}")
+        for name, task in self.tasks.items():
+            require(task.output in interface.pooled_outputs, f"`tasks.{name}` names no output for each sequence")
+        if self.text:
+            inputs = {spec.name for spec in interface.padded_inputs or interface.inputs}
+            require(set(self.text.inputs) == inputs, "`text` does not match the inputs")
 
     def write(self, model: onnx.ModelProto) -> None:
         entry = next((entry for entry in model.metadata_props if entry.key == KEY), None)
@@ -79,8 +103,19 @@ def read_metadata(model: onnx.ModelProto) -> Metadata | None:
     try:
         return None if text is None else Metadata.from_dict(json.loads(text), "the model")
     except DAMAGED as error:
-        fault = one_line(error, 200)
-        raise Error(f"the model's {KEY!r} metadata is damaged ({fault}); optimize its source again") from None
+        raise _damaged(one_line(error, 200)) from None
+
+
+def require_in_graph(interface: Interface, inputs: Collection[str], outputs: Collection[str]) -> None:
+    """Refuse metadata with which no call of a graph that has these inputs and outputs could succeed."""
+    if {spec.name for spec in interface.inputs} != set(inputs):
+        raise _damaged(f"the graph's inputs are {', '.join(inputs)}")
+    if not {spec.name for spec in interface.outputs} <= set(outputs):
+        raise _damaged(f"the graph's outputs are {', '.join(outputs)}")
+
+
+def _damaged(fault: str) -> Error:
+    return Error(f"the model's {KEY!r} metadata is damaged ({fault}); optimize its source again")
 
 
 def version() -> str:

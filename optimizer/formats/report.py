@@ -8,8 +8,7 @@ from trtfuse.passes.ir.declined import ExplicitBias, Missed, PaddedAgain
 
 from ..files import PathLike, json_bytes, write_bytes
 from ..options import Origin
-
-FORMAT = 1
+from .stored_json import FORMAT
 
 
 @dataclass(frozen=True)

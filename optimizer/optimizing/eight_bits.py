@@ -4,6 +4,8 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
+import msgspec
+
 from trtfuse.passes.ir.signature import Padding
 
 from ..compiler.pipeline import finish, fuse, narrow, unpad
@@ -64,7 +66,7 @@ def _quantized(unpadded: Unpadded, plan: Plan, settings: Settings, first_step: R
         found = verify_quantized(Reference(source), subject, settings.tolerance)
         report.verification = with_first_step(found, first_step.verification)
         report.notes = first_step.notes or report.notes
-        metadata = replace(metadata, losses=losses_to_record(found))
+        metadata = msgspec.structs.replace(metadata, losses=losses_to_record(found))
         metadata.write(compiled.model.proto)
     result = Result(compiled.model, report)
     return Optimized(result, metadata, source, compiled.suits_packed_attention, settings, plan.recipes)

@@ -12,7 +12,7 @@ from ..errors import CheckFailed, one_line
 from ..formats.report import LibraryCheck, Verification
 from ..runtime.backends.base import Backend
 from ..runtime.session import Session
-from ..runtime.texts import TextRunner
+from ..runtime.tasks.runner import TextRunner
 from ..text.answers import Answers, Example, other_tokens
 from ..verification.tolerance import distance
 

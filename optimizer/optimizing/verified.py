@@ -4,6 +4,8 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from trtfuse.passes.ir.signature import Padding
 from trtfuse.passes.lower.quantize import Recipe
 from trtfuse.plugins.ops.base import DOMAIN
@@ -41,9 +43,12 @@ def compile_and_verify(model: LightModel, settings: Settings, paddings: Sequence
     settings.progress("Fusing", 0, 0)
     compiled = compile_model(model, settings, paddings=paddings)
     result = compiled.model
-    if _asks_nothing_new(compiled, settings):
-        logger.info("the model is already optimized with these settings, so it stays as it is")
-        result, compiled.report.nodes_after = model, compiled.report.nodes_before
+    if (earlier := compiled.source.earlier) and _asks_nothing_new(compiled, settings):
+        if earlier.is_upgraded:  # it is written anew, with the same weights and so the same losses
+            msgspec.structs.replace(compiled.metadata, losses=earlier.losses).write(result.proto)
+        else:
+            logger.info("the model is already optimized with these settings, so it stays as it is")
+            result, compiled.report.nodes_after = model, compiled.report.nodes_before
     if settings.verify:
         settings.progress("Verifying", 0, 0)
         reference = Reference(compiled.source)
@@ -70,8 +75,6 @@ def _asks_nothing_new(compiled: Compiled, settings: Settings) -> bool:
     if earlier.text != now.text:
         return False
     if (earlier.precision, earlier.varlen, earlier.target) != (now.precision, now.varlen, now.target):
-        return False
-    if earlier.interface.free_axes != now.interface.free_axes:  # an earlier release recorded them only for engines
         return False
     nodes = compiled.source.model.proto.graph.node
     is_jit = any(attribute.name == "aot" and not attribute.i for node in nodes for attribute in node.attribute)

@@ -8,15 +8,15 @@ import numpy as np
 from ..errors import Error, Unsupported
 from ..onnx_model.read import Model
 from ..options import Progress, silent
-from ..text.activation import activation_named
-from ..text.tokenizing import Text, as_pair, as_text
 from .backends import open_backend
 from .backends.base import Backend
 from .bucketing import Planner
 from .buffers import Buffer, check_buffers
 from .outputs import Outputs
 from .request import read_request
-from .texts import TextRunner, checked
+from .tasks.embed import embed, embed_task
+from .tasks.runner import TextCall, TextRunner
+from .tasks.score import score, score_task
 
 
 def load(model: Model, runtime: str | None = None, device: int | None = None, threads: int | None = None) -> "Session":
@@ -48,6 +48,7 @@ class Session:
 
     def __init__(self, backend: Backend) -> None:
         self._backend: Backend | None = backend
+        self._metadata = backend.metadata
         self._interface = interface = backend.metadata.interface
         self._planner = Planner(interface, backend.profiles)
         self._texts = TextRunner(backend, backend.metadata.text) if backend.metadata.text else None
@@ -117,12 +118,8 @@ class Session:
             Unsupported: The model has no tokenizer, or no output `sentence_embedding`.
             Error: An item is not text. The message gives its index.
         """
-        if "sentence_embedding" not in self._interface.pooled_outputs:
-            advice = "optimize it with --pooling auto, or with mean, cls, last or max"
-            raise Unsupported(
-                f"embed needs the output sentence_embedding, and the model has {', '.join(self.outputs)}; {advice}"
-            )
-        return self._run_texts("sentence_embedding", checked(texts, "texts", as_text), prompt_name, prompt, progress)
+        task = embed_task(self._metadata)
+        return embed(task, TextCall(self._text_runner(), self.run, prompt_name, prompt, progress), texts)
 
     def score(
         self,
@@ -148,25 +145,8 @@ class Session:
             Unsupported: The model has no tokenizer, or no logits for each sequence.
             Error: An item is not a pair of texts. The message gives its index.
         """
-        names = [name for name in self._interface.pooled_outputs if name != "sentence_embedding"]
-        if "logits" not in names and (len(names) != 1 or len(self.outputs) != 1):
-            raise Unsupported(f"score needs logits for each sequence, and the model has {', '.join(self.outputs)}")
-        output = "logits" if "logits" in names else names[0]
-        if not isinstance(activation, bool | np.bool_):
-            raise Error(f"activation must be True or False, not {activation!r}")
-        activate = activation_named(self._text_runner().spec.activation if activation else "Identity")
-        logits = self._run_texts(output, checked(pairs, "pairs", as_pair), prompt_name, prompt, progress)
-        scores = activate(logits)
-        return scores[:, 0] if scores.shape[1:] == (1,) else scores
-
-    def _run_texts(
-        self, output: str, texts: Iterable[Text], prompt_name: str | None, prompt: str | None, progress: Progress
-    ) -> np.ndarray:
-        runner = self._text_runner()
-        if not callable(progress):
-            raise Error(f"progress must be a function of a label, the texts done and their number, not {progress!r}")
-        prefix = as_text(runner.spec.prompt(prompt_name, prompt), "prompt")
-        return runner.run(self.run, [output], texts, prefix, progress)[output].astype(np.float32, copy=False)
+        task = score_task(self._metadata)
+        return score(task, TextCall(self._text_runner(), self.run, prompt_name, prompt, progress), pairs, activation)
 
     def _text_runner(self) -> TextRunner:
         if self._backend is None:

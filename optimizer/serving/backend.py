@@ -11,7 +11,7 @@ from ..errors import DeviceFault, Error
 from ..onnx_model.cpu_runner import Arrays
 from ..runtime.backends import open_backend
 from ..runtime.session import Session
-from ..runtime.texts import TextRunner
+from ..runtime.tasks.runner import TextRunner
 from .batching import BadRequest, answer
 from .config import takes_text
 from .text_requests import answer_with_text

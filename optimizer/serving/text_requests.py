@@ -10,7 +10,7 @@ from ..formats.interface import Interface
 from ..formats.profiles import Profile
 from ..onnx_model.cpu_runner import Arrays
 from ..runtime.session import Session
-from ..runtime.texts import TextRunner
+from ..runtime.tasks.runner import TextRunner
 from ..text.activation import activation_named
 from ..text.tokenizing import Text, TextTooLong
 from .batching import BadRequest, answer

@@ -2,13 +2,15 @@
 
 from dataclasses import replace
 
+import msgspec
+
 from trtfuse.passes.ir.assumptions import Assumptions
 from trtfuse.passes.varlen.remove_padding import Removal
 
 from ..compiler.pipeline import fuse
 from ..compiler.stages import Fused
 from ..errors import CheckFailed
-from ..formats.interface import Interface
+from ..formats.interface import Interface, NotRecorded
 from ..formats.profiles import ProfileSpec
 from ..formats.report import Verification
 from ..onnx_model.light_model import LightModel
@@ -29,16 +31,16 @@ def verify_stored(model: LightModel, backend: Backend, settings: Settings) -> Ve
     fused = fuse(model, settings, longest=interface.longest or 0)
     source, own = fused.source, fused.interface
     if backend.metadata.target == "source":  # trtfuse did not write it, so it declares nothing
-        interface = replace(own, inputs=interface.inputs)
+        interface = replace(own, inputs=interface.inputs, assumes=NotRecorded())
     names = sorted(tensor.name for tensor in interface.padded_inputs or interface.inputs)
     wanted = sorted(spec.name for spec in source.signature.inputs)
     if names != wanted or (own.packing and not interface.packing):
         raise CheckFailed(f"verification failed: the inputs are {names}, not {[spec.name for spec in own.inputs]}")
     if backend.model is not None:
         require_inputs_read(source.model.proto.graph, backend.model.proto.graph, interface.packing)
-    if interface.assumes == Assumptions() and interface.paddings:
-        interface = replace(interface, assumes=_assumed_by_earlier_releases(fused, interface))
-    metadata = replace(backend.metadata, interface=interface)
+    if interface.assumes == NotRecorded() and interface.paddings:
+        interface = replace(interface, assumes=_derived_assumptions(fused, interface))
+    metadata = msgspec.structs.replace(backend.metadata, interface=interface)
     if backend.ran == "engine":
         trials, reference = EngineTrials(backend), Reference(source)
         engine = engine_subject(trials, metadata, backend.profiles)
@@ -59,7 +61,7 @@ def verify_stored(model: LightModel, backend: Backend, settings: Settings) -> Ve
     return verify_any(Reference(source), subject, backend.model, settings.tolerance)
 
 
-def _assumed_by_earlier_releases(fused: Fused, interface: Interface) -> Assumptions:
-    """Their files list no assumptions, and have the same ones as a result made now."""
+def _derived_assumptions(fused: Fused, interface: Interface) -> Assumptions:
+    """A file that records no assumptions has the same ones as a result made now."""
     assumes = fused.source.signature.assumes
     return assumes | fused.packable.assumes if interface.packing and isinstance(fused.packable, Removal) else assumes

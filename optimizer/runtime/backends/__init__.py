@@ -119,4 +119,4 @@ def _as_declared(model: LightModel) -> Metadata:
     text = None
     with contextlib.suppress(Unsupported):
         text = model.text and with_inputs(model.text, interface.inputs, [])
-    return Metadata("fp16" if is_half else "fp32", "off", "source", interface, text=text)
+    return Metadata.of_source("fp16" if is_half else "fp32", interface, text)

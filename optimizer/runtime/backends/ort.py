@@ -13,7 +13,7 @@ from trtfuse.passes.ir.serde import all_nodes
 from trtfuse.plugins.launch.gpu import gpu_arch
 
 from ...errors import one_line
-from ...formats.metadata import Metadata
+from ...formats.metadata import Metadata, require_in_graph
 from ...onnx_model.cores import usable_cores
 from ...onnx_model.cpu_runner import Arrays, GraphRunner, RunFailed, onnxruntime_session, session_options
 from ...onnx_model.half_emulation import can_emulate, in_fp32, widened
@@ -51,6 +51,8 @@ class OnnxRuntime(Backend):
         import onnxruntime
 
         super().__init__(metadata)
+        inputs, outputs = [info.name for info in model.inputs], [info.name for info in model.proto.graph.output]
+        require_in_graph(metadata.interface, inputs, outputs)
         self._types = {tensor.name: np.dtype(tensor.dtype) for tensor in metadata.interface.outputs}
         self._widens, self._threads = False, threads
         self._keeps_quantizers = bool(metadata.quantize) or uses_fp8(model)

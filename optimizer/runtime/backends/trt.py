@@ -53,9 +53,9 @@ class Engine(Backend):
         built = read_engine_metadata(path)
         super().__init__(built.model, built.profiles)
         trt = _matching_tensorrt(path, built, device)
-        self.device, self.is_rtx = device, built.distribution == RTX
+        self.device, self.is_rtx = device, built.tensorrt.distribution == RTX
         self._trt, self._sha256 = trt, built.sha256
-        self.on = f"{DISTRIBUTIONS[built.distribution]} {trt.__version__} on sm_{gpu_arch(device)}"
+        self.on = f"{DISTRIBUTIONS[built.tensorrt.distribution]} {trt.__version__} on sm_{gpu_arch(device)}"
         # TensorRT-RTX's own CUDA graphs hold addresses, so it keeps ours, and its results are copied on the GPU.
         self.computes_in_place = not self.is_rtx
         if "jit" in built.plugins.values():
@@ -195,11 +195,12 @@ def _require_fit(out: Mapping[str, Buffer], layout: Layout) -> None:
 
 
 def _matching_tensorrt(path: PathLike, built: EngineMetadata, device: int) -> Any:
-    wanted = f"{path} was built by {DISTRIBUTIONS[built.distribution]} {built.version}"
+    distribution, version = built.tensorrt.distribution, built.tensorrt.version
+    wanted = f"{path} was built by {DISTRIBUTIONS[distribution]} {version}"
     installed = [name for name in DISTRIBUTIONS if importlib.util.find_spec(name)]
-    name = built.distribution if built.distribution in installed else next(iter(installed), None)
+    name = distribution if distribution in installed else next(iter(installed), None)
     trt = importlib.import_module(name) if name else None
-    if trt is None or name != built.distribution or trt.__version__ != built.version:
+    if trt is None or name != distribution or trt.__version__ != version:
         here = f"{DISTRIBUTIONS[name]} {trt.__version__}" if trt and name else "no TensorRT"
         raise Error(f"{wanted}, and this machine has {here}; install that version, or build the engine again")
     arch, gpus = gpu_arch(device), ", ".join(built.gpus)

@@ -14,7 +14,7 @@ def test_optimize_writes_the_graph_and_says_what_it_ran(cli, source, tmp_path):
     status, out, _ = cli("optimize", source, "-o", "new/fused.onnx", "--report", "report.json")
     report = json.loads((tmp_path / "report.json").read_text())
     assert status == 0
-    assert (report["format"], report["counts"], report["missed"]) == (1, COUNTS, [])
+    assert (report["format"], report["counts"], report["missed"]) == (2, COUNTS, [])
     assert report["verification"]["error"] < report["verification"]["tolerance"] == 1e-4
     assert all(words in out for words in ("1 FusedAttention", "the graph, in", "Not run", "--varlen packed"))
     assert_same_encoder(encoder(), onnx.load(tmp_path / "new/fused.onnx"))

@@ -74,7 +74,13 @@ def test_a_fused_file_verifies_against_its_source(path):
 
 @each(FUSED)
 def test_a_fused_file_can_be_optimized_again(path):
-    assert_answers_as(path, trtfuse.optimize(path, verify=False))
+    result = trtfuse.optimize(path, verify=False)
+    assert_answers_as(path, result)
+    before, after = (json.loads(model.metadata_props[0].value) for model in (onnx.load(path), result.model))
+    assert (before["format"], after["format"]) == (1, 2)
+    for key in ("precision", "varlen", "pooling", "quantize", "losses"):
+        assert after[key] == before.get(key)
+    assert (after["assumes"] is None) == ("assumes" not in before)
 
 
 @each([STORED / commit / "padded.onnx" for commit in COMMITS])

@@ -7,7 +7,7 @@ from onnx import numpy_helper
 import trtfuse
 from tests.support.compare import assert_close
 from tests.support.repositories import TEXTS, WORDS, ids_of, mean_embeddings, output_for, repository, tokenizer
-from trtfuse.runtime import texts as text_runtime
+from trtfuse.runtime.tasks import runner as text_runtime
 
 WANT = mean_embeddings(TEXTS)
 

@@ -5,7 +5,7 @@ import trtfuse
 from tests.support.compare import assert_close
 from tests.support.repositories import TEXTS, ids_of, mean_embeddings, output_for, repository, write_json
 from trtfuse.runtime.backends import open_backend
-from trtfuse.runtime.texts import TextRunner
+from trtfuse.runtime.tasks.runner import TextRunner
 from trtfuse.serving.text_requests import MAX_BYTES, answer_with_text
 
 

@@ -257,7 +257,7 @@ def test_an_engine_that_cannot_run_here_names_both_sides(tmp_path):
             f"RTX 0.1, .* has TensorRT-RTX {trt.__version__}",
         ),
         ({"tensorrt": {"flavour": "tensorrt", "version": "0.1"}}, "by TensorRT 0.1, and this machine has TensorRT"),
-        ({"format": 2}, "format 2, and this version reads 1"),
+        ({"format": 3}, "format 3, and this version reads 2"),
         ({"profiles": None, "inputs": 5}, "not an engine's metadata"),
         ({"sha256": "0" * 64}, "has SHA-256"),
     ):
@@ -270,15 +270,6 @@ def test_an_engine_that_cannot_run_here_names_both_sides(tmp_path):
     sidecar.unlink()
     with pytest.raises(trtfuse.Error, match="writes beside the engine"):
         trtfuse.load(path)
-
-
-def test_metadata_without_the_later_keys(opened, tmp_path):
-    opened()
-    fields = json.loads((tmp_path / "e.json").read_text())
-    del fields["activation_bytes"], fields["pads_again"]
-    (tmp_path / "e.json").write_text(json.dumps(fields))
-    with trtfuse.load(tmp_path / "e") as session:
-        assert_right(session, [5, 9])
 
 
 @pytest.mark.skipif(not toolchain_that_runs(), reason="needs TensorRT and a GPU")

@@ -5,21 +5,22 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from trtfuse.passes.ir.packing import CU_SEQLENS
 
-from ..errors import Error
-from ..formats.profiles import axis_ranges
-from ..formats.text_inputs import longest_text
-from ..options import Progress, silent
-from ..text.spec import TextSpec
-from ..text.tokenizing import Text, Tokenizer, Tokens
-from .backends.base import Backend
-from .batching import BatchLimits, batches_of_equal_work, batches_of_like_lengths, keep_cores_busy
-from .bucketing import free_axes_of
+from ...errors import Error
+from ...formats.profiles import axis_ranges
+from ...formats.text_inputs import longest_text
+from ...options import Progress, silent
+from ...text.spec import TextSpec
+from ...text.tokenizing import Text, Tokenizer, Tokens, as_text
+from ..backends.base import Backend
+from ..batching import BatchLimits, batches_of_equal_work, batches_of_like_lengths, keep_cores_busy
+from ..bucketing import free_axes_of
 
 # A chunk is tokenized and sorted as a whole. These bound the memory that it takes.
 _CHUNK_TEXTS, _CHUNK_CHARACTERS = 2048, 2**21
@@ -49,7 +50,8 @@ class TextRunner:
         interface, self._warns = backend.metadata.interface, warns
         self.spec, self._interface, self._map = text, interface, backend.map
         self._inputs = list(interface.padded_inputs or interface.inputs)
-        lengths = [axes["seq"].most for p in backend.profiles if "seq" in (axes := axis_ranges(p, interface))]
+        ranges = [axis_ranges(profile, interface) for profile in backend.profiles]
+        lengths = [axes["seq"].most for axes in ranges if "seq" in axes]
         self._longest = longest_text(self._inputs, max(lengths, default=interface.longest))
         # Nothing is known of a model that trtfuse did not write, so its rows are batched and never padded.
         free = {"batch"} if backend.metadata.target == "source" else free_axes_of(interface)
@@ -82,12 +84,13 @@ class TextRunner:
         """The `outputs`, each with a row for each text. A text that has no token gets zeros."""
         total, done = len(texts) if isinstance(texts, Sized) else 0, 0
         specs = [spec for spec in self._interface.outputs if spec.name in outputs]
-        rests = {spec.name: [int(size or 0) for size in (spec.shape or [])[1:]] for spec in specs}
-        results = {spec.name: np.zeros((total, *rests[spec.name]), spec.dtype) for spec in specs}
+        row_shapes = {spec.name: [int(size or 0) for size in (spec.shape or [])[1:]] for spec in specs}
+        results = {spec.name: np.zeros((total, *row_shapes[spec.name]), spec.dtype) for spec in specs}
         for rows in self._tokenized(texts, prompt):
             start, stop = done, done + len(rows)
-            for name in outputs if stop > total else ():  # a stream's length is not known
-                results[name].resize((stop, *rests[name]), refcheck=False)
+            if stop > total:  # a stream's length is not known
+                for name in outputs:
+                    results[name].resize((stop, *row_shapes[name]), refcheck=False)
             done += sum(not row.ids for row in rows)
             batches = self._batches(rows)
             jobs = [[rows[index] for index in batch] for batch in batches]
@@ -100,7 +103,8 @@ class TextRunner:
                         results[name][indices] = found[name][: len(batch)]
                         if not allows_nan:
                             _require_finite(name, found[name][: len(batch)], indices)
-                    progress("Running texts", done := done + len(batch), total)
+                    done += len(batch)
+                    progress("Running texts", done, total)
         return results
 
     def _tokenized(self, texts: Iterable[Text], prompt: str) -> Iterator[list[Tokens]]:
@@ -124,7 +128,8 @@ class TextRunner:
 
     def _feed(self, rows: list[Tokens]) -> dict[str, np.ndarray]:
         if (packing := self._interface.packing) is None:
-            return self.padded(rows + rows[-1:] * ((self._rows or 0) - len(rows)))
+            missing = self._rows - len(rows) if self._rows else 0  # a static batch is filled with its last row
+            return self.padded(rows + [rows[-1]] * missing)
         feed = {CU_SEQLENS: np.array([0, *itertools.accumulate(len(row.ids) for row in rows)], np.int32)}
         for spec in self._inputs:
             if spec.name != packing.dropped:
@@ -148,6 +153,27 @@ class TextRunner:
             is_inverted = role == "mask" and padding is not None and padding.inverted
             feed[spec.name] = (1 - array if is_inverted else array).astype(spec.dtype)
         return feed
+
+
+@dataclass(frozen=True)
+class TextCall:
+    """One call of a task: what runs the model, and the arguments that every task takes."""
+
+    runner: TextRunner
+    run: Run
+    prompt_name: str | None
+    prompt: str | None
+    progress: Progress
+
+    def rows(self, output: str, texts: Iterable[Text]) -> np.ndarray:
+        """That output in float32, with a row for each text."""
+        if not callable(self.progress):
+            raise Error(
+                f"progress must be a function of a label, the texts done and their number, not {self.progress!r}"
+            )
+        prompt = as_text(self.runner.spec.prompt(self.prompt_name, self.prompt), "prompt")
+        results = self.runner.run(self.run, [output], texts, prompt, self.progress)
+        return results[output].astype(np.float32, copy=False)
 
 
 def _require_finite(output: str, rows: np.ndarray, indices: Sequence[int]) -> None:

@@ -1,0 +1,1 @@
+"""From text to an answer. Each task is one module, and they share the runner."""
