@@ -1,6 +1,5 @@
 """Any pass can be skipped, and the result is still right."""
 
-import numpy as np
 import pytest
 
 import trtfuse
@@ -21,19 +20,38 @@ def test_each_pass_can_be_skipped(name, changes):
     assert_same_encoder(source, result.model)
 
 
-@pytest.mark.parametrize("seed", range(16))
-def test_drawn_passes_can_be_skipped_in_any_mode(seed):
-    rng, source = np.random.default_rng(seed), encoder(draw(seed), layers=1)
-    skip = rng.choice([name for name in PASS_NAMES if name != "attention"], rng.integers(1, 6), replace=False).tolist()
-    varlen, target = ("off", "inside", "packed")[seed % 3], ("plugin", "native")[seed % 2]
-    report = trtfuse.explain(source, skip=skip).report
-    if not report.counts["FusedAttention"]:  # some spellings need an earlier pass
-        varlen = "off"
-    if varlen != "off" and "expand-products" in skip and "Gemm" in (report.varlen_obstacle or ""):
-        with pytest.raises(trtfuse.Unsupported, match="Gemm"):
+# The passes were drawn once and written down, so that a new pass does not change what each seed must give. Seeds 10 and
+# 15 fold their heads into the batch, which attention sees through only after resolve-shapes.
+DRAWN = [
+    # the encoder's seed, varlen, target, skipped passes, fused attention nodes, why the varlen mode is refused
+    (0, "off", "plugin", "fold-sizes fully-connected broadcasts simplify activations", 1, None),
+    (1, "inside", "native", "merge-qkv pick-early fully-connected", 1, None),
+    (2, "packed", "plugin", "collapse-layouts embed-norm expand-products resolve-shapes fold-sizes", 1, None),
+    (3, "off", "native", "quantizers broadcasts expand-products resolve-shapes embed-norm", 1, None),
+    (4, "inside", "plugin", "skip-norm embed-norm activations broadcasts", 1, None),
+    (5, "packed", "native", "fully-connected rotary simplify merge-qkv", 1, None),
+    (6, "off", "plugin", "broadcasts activations norms", 1, None),
+    (7, "inside", "native", "gated embed-norm broadcasts activations pick-early", 1, None),
+    (8, "packed", "plugin", "fold-sizes broadcasts quantizers resolve-shapes", 1, None),
+    (9, "off", "native", "fold-sizes broadcasts embed-norm", 1, None),
+    (10, "inside", "plugin", "broadcasts embed-norm resolve-shapes pick-early", 0, "attention at node .* did not fuse"),
+    (11, "packed", "native", "quantizers", 1, None),
+    (12, "off", "plugin", "skip-norm broadcasts expand-products resolve-shapes", 1, None),
+    (13, "inside", "native", "expand-products merge-qkv rotary embed-norm pick-early", 1, "Gemm"),
+    (14, "packed", "plugin", "skip-norm", 1, None),
+    (15, "off", "native", "resolve-shapes merge-qkv norms gated embed-norm", 0, None),
+]
+
+
+@pytest.mark.parametrize(("seed", "varlen", "target", "skipped", "attention_nodes", "refusal"), DRAWN)
+def test_drawn_passes_can_be_skipped_in_any_mode(seed, varlen, target, skipped, attention_nodes, refusal):
+    source, skip = encoder(draw(seed), layers=1), skipped.split()
+    if refusal:
+        with pytest.raises(trtfuse.Unsupported, match=refusal):
             trtfuse.optimize(source, varlen=varlen, target=target, skip=skip, verify=False)
         varlen = "off"
     result = trtfuse.optimize(source, varlen=varlen, target=target, skip=skip, verify=False)
+    assert result.report.counts["FusedAttention"] == attention_nodes
     assert_same_encoder(source, result.model, varlen)
 
 

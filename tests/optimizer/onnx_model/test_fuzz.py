@@ -1,7 +1,5 @@
 """A damaged graph gives a right result or a `trtfuse.Error`."""
 
-import contextlib
-
 import numpy as np
 import onnx
 import pytest
@@ -12,6 +10,12 @@ from tests.support.compare import run
 from tests.support.encoders import draw, encoder, feed
 
 OPS = ["Add", "Sub", "Mul", "Div", "MatMul", "Relu", "Softmax", "Reshape", "Transpose", "Gather", "Shape", "Nonsense"]
+# These seeds leave a graph that runs. Each must be optimized, and compared with its source.
+STILL_RUN = {
+    5, 7, 10, 14, 15, 16, 18, 25, 28, 30, 32, 34, 35, 38, 39, 42, 45, 48, 52, 54, 55, 57, 62, 65, 74, 75, 77, 78, 81,
+    82, 84, 85, 92, 95, 100, 104, 105, 107, 112, 115, 116, 118, 125, 127, 128, 130, 132, 133, 135, 138, 142, 144, 145,
+    155, 157, 162, 165, 173, 174, 175, 181, 182, 183, 185, 187, 188, 192, 194, 195, 197,
+}  # fmt: skip
 
 
 def damaged(seed):
@@ -57,12 +61,17 @@ def test_a_damaged_graph(seed, tmp_path):
     try:
         result = trtfuse.optimize(path, verify=False).model
     except trtfuse.Error as error:
+        assert seed not in STILL_RUN, error
         assert len(str(error).splitlines()) == 1
         return
-    source, want = onnx.load(path), {}
-    with contextlib.suppress(Exception):  # the result need run only where the source does
-        want = run(source, inputs := feed(source, (6, 6), 6)[0])
-    got = run(result, inputs) if want else {}
+    source = onnx.load(path)
+    try:
+        inputs, _ = feed(source, (6, 6), 6)
+        want = run(source, inputs)
+    except Exception:  # the result need run only where the source does
+        assert seed not in STILL_RUN
+        return
+    got = run(result, inputs)
     for name, value in want.items():
-        if np.isfinite(value).all():
-            np.testing.assert_allclose(got[name], value, rtol=0, atol=1e-3 * abs(value * 1.0).max(initial=0))
+        assert np.isfinite(value).all()
+        np.testing.assert_allclose(got[name], value, rtol=0, atol=1e-3 * abs(value * 1.0).max(initial=0))
