@@ -7,7 +7,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from .errors import BuildFailed, CheckFailed, Error, Unsupported
+from .errors import BuildFailed, CheckFailed, Error, InvalidInput, Unsupported
 
 if TYPE_CHECKING:
     from trtfuse.plugins.register import register_plugins
@@ -23,6 +23,7 @@ __all__ = [
     "BuildFailed",
     "CheckFailed",
     "Error",
+    "InvalidInput",
     "Report",
     "Result",
     "Session",

@@ -11,6 +11,13 @@ class Unsupported(Error):
     """The model cannot have what was asked for. It never means that verification failed."""
 
 
+class InvalidInput(Error):
+    """A caller's array, buffer, text or prompt is wrong, so the same call would fail again.
+
+    A server answers it as the client's fault. A damaged file, a failed run or a GPU fault is never one.
+    """
+
+
 class CheckFailed(Error):
     """A result differs from its source, or fewer nodes fused than a counts file expects."""
 

@@ -24,11 +24,7 @@ def with_inputs(text: TextSpec, inputs: Sequence[TensorSpec], paddings: Sequence
     words = max(inputs, key=lambda spec: spec.limit or 0)
     roles: dict[str, InputRole] = {}
     for spec in inputs:
-        role = _USUAL.get(spec.name)
-        if role is None and spec.limit:
-            role = "ids" if spec is words else "type_ids" if spec.limit <= _MOST_TYPES else None
-        elif role is None and any(padding.input == spec.name for padding in paddings):
-            role = "mask"
+        role = _USUAL.get(spec.name) or _role_by_use(spec, words, paddings)
         # A position table with spare rows, such as 514, starts at an offset that the graph does not show.
         has_offset = role == "positions" and (spec.limit or 0) % 16 == 2
         if (
@@ -43,6 +39,17 @@ def with_inputs(text: TextSpec, inputs: Sequence[TensorSpec], paddings: Sequence
     if "ids" not in roles.values():
         raise Unsupported("the model has no input of token ids")
     return replace(text, inputs=roles)
+
+
+def _role_by_use(spec: TensorSpec, words: TensorSpec, paddings: Sequence[Padding]) -> InputRole | None:
+    """`words` is the input that indexes the largest table."""
+    if spec.limit:
+        if spec is words:
+            return "ids"
+        return "type_ids" if spec.limit <= _MOST_TYPES else None
+    if any(padding.input == spec.name for padding in paddings):
+        return "mask"
+    return None
 
 
 def longest_text(inputs: Sequence[TensorSpec], longest: int | None) -> int | None:

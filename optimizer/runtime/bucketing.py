@@ -9,7 +9,7 @@ import numpy as np
 
 from trtfuse.passes.ir.packing import CU_SEQLENS, MAX_SEQLEN
 
-from ..errors import Error
+from ..errors import InvalidInput
 from ..formats.interface import TOKENS, Interface, TensorSpec
 from ..formats.profiles import Profile, Range, axis_ranges, free_axes_of
 from .request import Request
@@ -182,7 +182,7 @@ def _distance(sizes: Mapping[str, int], axes: Axes) -> float:
     return sum(abs(math.log(axes[axis].usual / max(1, size))) for axis, size in sizes.items())
 
 
-def _outside(request: Request, sizes: Mapping[str, int], limits: Sequence[Axes]) -> Error:
+def _outside(request: Request, sizes: Mapping[str, int], limits: Sequence[Axes]) -> InvalidInput:
     def misses(axis: str) -> int:
         return sum(not axes[axis].least <= sizes[axis] <= axes[axis].most for axes in limits)
 
@@ -195,4 +195,4 @@ def _outside(request: Request, sizes: Mapping[str, int], limits: Sequence[Axes])
     fault = (
         f"input {name!r} has {axis} {sizes[axis]}, which fits no profile of the engine: the allowed range is {allowed}"
     )
-    return Error(f"{fault}; build it with a wider --{axis if axis.isalpha() else 'maxShapes'}")
+    return InvalidInput(f"{fault}; build it with a wider --{axis if axis.isalpha() else 'maxShapes'}")

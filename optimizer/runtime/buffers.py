@@ -9,7 +9,7 @@ import numpy as np
 
 from trtfuse.plugins.launch.driver import copy, use_device
 
-from ..errors import Error, one_line
+from ..errors import Error, InvalidInput, one_line
 from . import dlpack
 
 
@@ -23,7 +23,7 @@ class Buffer:
         if isinstance(array, np.ndarray):
             return cls(array)
         if not hasattr(array, "__dlpack__"):
-            raise Error(f"{what} is a {type(array).__name__}, and must be a NumPy array or support DLPack")
+            raise InvalidInput(f"{what} is a {type(array).__name__}, and must be a NumPy array or support DLPack")
         try:
             kind, index = array.__dlpack_device__()
             if kind in (dlpack.CPU, dlpack.PINNED):
@@ -33,7 +33,7 @@ class Buffer:
             with use_device(index):  # PyTorch shares only the current GPU's tensors
                 return cls(dlpack.layout_of(array, dlpack.DEFAULT_STREAM), index)  # the backends wait for that one
         except (TypeError, BufferError, RuntimeError, ValueError) as error:
-            raise Error(f"{what} cannot be shared through DLPack: {one_line(error, 200)}") from None
+            raise InvalidInput(f"{what} cannot be shared through DLPack: {one_line(error, 200)}") from None
 
     @property
     def address(self) -> int:
@@ -58,7 +58,7 @@ class Buffer:
         return np.ndarray(layout.shape, layout.dtype, span, self.address - low, layout.strides)
 
     def fill(self, value: np.ndarray) -> None:
-        if value.shape != self.layout.shape:
+        if value.shape != self.layout.shape:  # the buffer was checked, so the model declares a wrong shape
             raise Error(f"a buffer has shape {list(self.layout.shape)}, and its output has {list(value.shape)}")
         if self.device is None:
             self.layout[...] = value
@@ -78,24 +78,24 @@ def check_buffers(
     buffers = {}
     for name, given in out.items():
         if name not in expected:
-            raise Error(f"out names {name!r}, and the outputs are {', '.join(expected)}")
+            raise InvalidInput(f"out names {name!r}, and the outputs are {', '.join(expected)}")
         what, (dtype, shape) = f"out[{name!r}]", expected[name]
         buffers[name] = buffer = Buffer.of(given, what)
         layout = buffer.layout
         if buffer.device not in (None, device):
             writes = "to the host only" if device is None else f"to the host or GPU {device}"
-            raise Error(f"{what} is on device GPU {buffer.device}, and this session writes {writes}")
+            raise InvalidInput(f"{what} is on device GPU {buffer.device}, and this session writes {writes}")
         if layout.dtype != np.dtype(dtype):
-            raise Error(f"{what} has dtype {layout.dtype}, and the output is {dtype}")
+            raise InvalidInput(f"{what} has dtype {layout.dtype}, and the output is {dtype}")
         if shape is not None and layout.shape != shape:
-            raise Error(f"{what} has shape {list(layout.shape)}, and the output has {list(shape)}")
+            raise InvalidInput(f"{what} has shape {list(layout.shape)}, and the output has {list(shape)}")
         if not layout.flags.writeable:
-            raise Error(f"{what} is read-only, and must be writable")
+            raise InvalidInput(f"{what} is read-only, and must be writable")
         if not (layout.flags.c_contiguous and layout.flags.aligned):
-            raise Error(f"{what} is strided or misaligned, and must be C-contiguous")
+            raise InvalidInput(f"{what} is strided or misaligned, and must be C-contiguous")
     others = [(f"input {name!r}", buffer) for name, some in inputs.items() for buffer in some]
     written = [(f"out[{name!r}]", buffer) for name, buffer in buffers.items()]
     for (first, a), (second, b) in (*itertools.combinations(written, 2), *itertools.product(written, others)):
         if a.device == b.device and np.shares_memory(a.layout, b.layout):
-            raise Error(f"{first} overlaps {second}; give it memory of its own")
+            raise InvalidInput(f"{first} overlaps {second}; give it memory of its own")
     return buffers

@@ -8,15 +8,18 @@ import numpy as np
 
 from trtfuse.passes.ir.packing import CU_SEQLENS
 
-from ..errors import Error
+from ..errors import InvalidInput
+from ..formats.input_checks import as_array
 from ..formats.interface import Interface
 
 
 def without_empty_caches(interface: Interface, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
     """A caller may go on passing the source's cache inputs, as long as they are empty."""
     for name in interface.empty_caches:
-        if name in inputs and np.size(inputs[name]):
-            raise Error(f"input {name!r} holds a key-value cache, and the model takes only an empty one, or none")
+        if name in inputs and as_array(name, inputs[name]).size:
+            raise InvalidInput(
+                f"input {name!r} holds a key-value cache, and the model takes only an empty one, or none"
+            )
     return {name: value for name, value in inputs.items() if name not in interface.empty_caches}
 
 
@@ -37,14 +40,14 @@ def enforce_on_padded(interface: Interface, feed: Mapping[str, np.ndarray]) -> N
 
 def require_binary(name: str, mask: np.ndarray, model: str) -> None:
     if np.count_nonzero(wrong := mask != mask.astype(bool)):
-        raise Error(f"input {name!r} holds {mask[wrong][0]}, and {model}'s mask is 0 or 1")
+        raise InvalidInput(f"input {name!r} holds {mask[wrong][0]}, and {model}'s mask is 0 or 1")
 
 
 def enforce_real_columns(interface: Interface, real: np.ndarray, columns: Sequence[int]) -> None:
     for column in columns:
         if -real.shape[1] <= column < real.shape[1] and (rows := real.any(1) & ~real[:, column]).any():
             fault = f"the model pools at column {column}, which is padding in row {rows.argmax()}"
-            raise Error(f"{fault}; pad on the other side, or use varlen off")
+            raise InvalidInput(f"{fault}; pad on the other side, or use varlen off")
 
 
 def first_tokens(interface: Interface, name: str, real: np.ndarray) -> list[int] | None:
@@ -53,10 +56,10 @@ def first_tokens(interface: Interface, name: str, real: np.ndarray) -> list[int]
         return None
     if not interface.left_padding:
         fault = f"row {late.any(1).argmax()} of input {name!r} has a real token after padding"
-        raise Error(f"{fault}, and this packed model needs right padding; pad on the right, or use varlen off")
+        raise InvalidInput(f"{fault}, and this packed model needs right padding; pad on the right, or use varlen off")
     if (has_hole := real[:, 0] + late.sum(1) > 1).any():
         fault = f"row {has_hole.argmax()} of input {name!r} has padding between real tokens"
-        raise Error(f"{fault}, and a packed model needs it at the ends; use varlen inside or off")
+        raise InvalidInput(f"{fault}, and a packed model needs it at the ends; use varlen inside or off")
     return real.argmax(1).tolist()
 
 
@@ -64,7 +67,7 @@ def enforce_pad_ids(interface: Interface, feed: Mapping[str, np.ndarray], real: 
     for name, pad_id in interface.assumes.pad_ids.items():
         padded = feed[name].reshape(real.shape)[~real]
         if (wrong := padded != pad_id).any():
-            raise Error(
+            raise InvalidInput(
                 f"input {name!r} holds {padded[wrong][0]} at a padded position, and this model finds the padding "
                 f"by the id {pad_id}; pad with that"
             )
@@ -72,30 +75,33 @@ def enforce_pad_ids(interface: Interface, feed: Mapping[str, np.ndarray], real: 
 
 def enforce_on_packed(interface: Interface, feed: Mapping[str, np.ndarray], lengths: Sequence[int]) -> None:
     """For a packed model, whichever form its inputs came in."""
-    for name, pad_id in interface.assumes.pad_ids.items() if interface.assumes.leading_token else ():
+    if interface.assumes.leading_token:
         starts = feed[CU_SEQLENS][:-1][np.array(lengths) > 0]
-        if (feed[name][starts] == pad_id).any():
-            raise Error(
-                f"a sequence of input {name!r} starts with the pad id {pad_id}, so the model would pool padding"
-            )
+        for name, pad_id in interface.assumes.pad_ids.items():
+            if (feed[name][starts] == pad_id).any():
+                raise InvalidInput(
+                    f"a sequence of input {name!r} starts with the pad id {pad_id}, so the model would pool padding"
+                )
     _require_tokens(interface, lengths)
     for name, hidden_id in interface.assumes.hidden_ids.items():
         _require_another_id(name, hidden_id, feed[name], lengths)
     for column in interface.assumes.real_columns:
         if rows := [row for row, length in enumerate(lengths) if 0 < length <= column]:
-            raise Error(f"sequence {rows[0]} has {lengths[rows[0]]} tokens, and the model pools at column {column}")
+            raise InvalidInput(
+                f"sequence {rows[0]} has {lengths[rows[0]]} tokens, and the model pools at column {column}"
+            )
 
 
 def _require_tokens(interface: Interface, lengths: Sequence[int]) -> None:
     if interface.assumes.nonempty and 0 in lengths:
-        raise Error(f"sequence {list(lengths).index(0)} has no token, and the model would pool another one's")
+        raise InvalidInput(f"sequence {list(lengths).index(0)} has no token, and the model would pool another one's")
 
 
 def _require_another_id(name: str, hidden_id: int, ids: np.ndarray, lengths: Sequence[int]) -> None:
     """`ids` holds the sequences end to end."""
     for row, (start, stop) in enumerate(itertools.pairwise([0, *itertools.accumulate(lengths)])):
         if start < stop and (ids[start:stop] == hidden_id).all():
-            raise Error(
+            raise InvalidInput(
                 f"sequence {row} of input {name!r} holds only the id {hidden_id}, which the model hides, so its "
                 "source would read the padding; use varlen off"
             )
@@ -119,7 +125,7 @@ def require_no_pads(interface: Interface, inputs: Mapping[str, Any]) -> None:
     for ends, pad_id in itertools.product(sides, dict.fromkeys([*interface.assumes.pad_ids.values(), *words.marks, 0])):
         is_pad = ends == pad_id
         if is_pad.all(1).any() or (is_pad[:, 1].any() and not is_pad[:, 1].all()):
-            raise Error(
+            raise InvalidInput(
                 f"input {words.name!r} looks padded with {pad_id}, and {interface.packing.dropped!r} is missing; "
                 "give the mask, with all ones if those are tokens, or leave the pads out"
             )

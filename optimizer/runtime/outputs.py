@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import Error
+from ..errors import InvalidInput
 from ..formats.interface import TOKENS, TensorSpec
 from .backends.base import Backend
 from .bucketing import Part
@@ -39,7 +39,7 @@ class Outputs:
         for name in self._unchecked:
             given, wanted = list(self._buffers[name].layout.shape), list(values[name].shape)
             if given != wanted:
-                raise Error(f"out[{name!r}] has shape {given}, and the output has {wanted}")
+                raise InvalidInput(f"out[{name!r}] has shape {given}, and the output has {wanted}")
         for name, value in values.items():
             if self._request.is_padded_again(name):
                 padded = self._array(name, self._request.padded_shape(name, value.shape), value.dtype)

@@ -12,8 +12,8 @@ import numpy as np
 
 from trtfuse.passes.ir.packing import CU_SEQLENS, MAX_SEQLEN, Packing
 
-from ..errors import Error
-from ..formats.input_checks import as_input, read_sizes
+from ..errors import InvalidInput
+from ..formats.input_checks import as_array, as_input, read_sizes
 from ..formats.interface import TOKENS, Interface, TensorSpec
 from ..text.spec import POOLING_MASK
 from .enforce import (
@@ -94,10 +94,10 @@ def read_request(interface: Interface, inputs: Mapping[str, Any]) -> Request:
     for axis, size in request.sizes.items():
         if not size and axis != TOKENS:
             name = _input_with(axis, interface, inputs)
-            raise Error(f"input {name!r} is empty along its {axis} axis, which must be at least 1")
+            raise InvalidInput(f"input {name!r} is empty along its {axis} axis, which must be at least 1")
         if (limit := interface.limit(axis)) and size > limit:
             name = _input_with(axis, interface, inputs)
-            raise Error(f"input {name!r} has a sequence of {size} tokens, and the allowed range is 1 to {limit}")
+            raise InvalidInput(f"input {name!r} has a sequence of {size} tokens, and the allowed range is 1 to {limit}")
     if packing is None:
         enforce_on_padded(interface, request.feed)
     return request
@@ -108,9 +108,16 @@ def _with_every_token_pooled(interface: Interface, inputs: Mapping[str, Any]) ->
     words = max(interface.inputs, key=lambda spec: spec.limit or 0)
     if (ids := inputs.get(words.name)) is None:
         return inputs
-    is_rows = isinstance(ids, list | tuple) or (isinstance(ids, np.ndarray) and ids.dtype == object)
-    ones = [np.ones_like(as_input(words, row)) for row in ids] if is_rows else np.ones_like(as_input(words, ids))
-    return {**inputs, POOLING_MASK: ones}
+    if _is_list_of_rows(ids):
+        return {**inputs, POOLING_MASK: [np.ones_like(as_input(words, row)) for row in ids]}
+    return {**inputs, POOLING_MASK: np.ones_like(as_input(words, ids))}
+
+
+def _is_list_of_rows(given: Any) -> bool:
+    """Whether it is of a type whose rows may differ in length."""
+    if isinstance(given, np.ndarray):
+        return given.dtype == object and given.ndim > 0
+    return isinstance(given, list | tuple)
 
 
 def _input_with(axis: str, interface: Interface, inputs: Mapping[str, Any]) -> str:
@@ -121,9 +128,9 @@ def _input_with(axis: str, interface: Interface, inputs: Mapping[str, Any]) -> s
 
 def _require_names(wanted: Sequence[str], inputs: Mapping[str, Any], optional: str | None = None) -> None:
     if missing := [name for name in wanted if name not in inputs]:
-        raise Error(f"input {missing[0]!r} is missing; the model takes {', '.join(wanted)}")
+        raise InvalidInput(f"input {missing[0]!r} is missing; the model takes {', '.join(wanted)}")
     if unknown := [name for name in inputs if name not in wanted and name != optional]:
-        raise Error(f"there is no input {unknown[0]!r}; the model takes {', '.join(wanted)}")
+        raise InvalidInput(f"there is no input {unknown[0]!r}; the model takes {', '.join(wanted)}")
 
 
 def _read_arrays(
@@ -141,12 +148,12 @@ def _read_packed(request: Request, packing: Packing, inputs: Mapping[str, Any]) 
     lengths = np.diff(cu.astype(np.int64))
     if len(cu) < 2 or cu[0] or (lengths < 0).any() or cu[-1] > tokens:
         shown = np.array2string(cu, threshold=16, separator=", ")
-        raise Error(
+        raise InvalidInput(
             f"input 'cu_seqlens' is {shown}; it needs 2 entries or more, from 0 to at most {tokens} and never falling"
         )
-    bound = np.shape(inputs[MAX_SEQLEN]) if MAX_SEQLEN in inputs else (lengths.max(),)
+    bound = as_array(MAX_SEQLEN, inputs[MAX_SEQLEN]).shape if MAX_SEQLEN in inputs else (lengths.max(),)
     if len(bound) != 1 or bound[0] < lengths.max():
-        raise Error(
+        raise InvalidInput(
             f"input 'max_seqlen' has shape {list(bound)}; its length must be at least {lengths.max()}, the longest"
         )
     del request.sizes["batch+1"]
@@ -155,16 +162,19 @@ def _read_packed(request: Request, packing: Packing, inputs: Mapping[str, Any]) 
 
 def _is_ragged(inputs: Mapping[str, Any], packing: Packing) -> bool:
     """Whether the inputs are ragged lists. Equal-length lists with a mask are a tokenizer's padded batch."""
-    rows = inputs.get(next(iter(packing.orders)))
-    if not isinstance(rows, list | tuple) and not (isinstance(rows, np.ndarray) and rows.dtype == object):
+    rows: Any = inputs.get(next(iter(packing.orders)))
+    if not _is_list_of_rows(rows):
         return False
     is_padded = packing.dropped in inputs or (packing.dropped is None and _is_padded_by_id(inputs, packing))
     return not is_padded or len({len(row) if hasattr(row, "__len__") else None for row in rows}) > 1
 
 
 def _is_padded_by_id(inputs: Mapping[str, Any], packing: Packing) -> bool:
-    rows = inputs.get(packing.padding.input, ())
-    return any(np.ndim(row) == 1 and len(row) and packing.padding.value in (row[0], row[-1]) for row in rows)
+    name, pad_id = packing.padding.input, packing.padding.value
+    if not np.iterable(inputs.get(name)):
+        return False
+    rows = (as_array(name, row) for row in inputs[name])
+    return any(row.ndim == 1 and row.size and pad_id in (row[0], row[-1]) for row in rows)
 
 
 def _read_ragged(request: Request, packing: Packing, inputs: Mapping[str, Any]) -> None:
@@ -175,17 +185,23 @@ def _read_ragged(request: Request, packing: Packing, inputs: Mapping[str, Any]) 
     for spec in request.interface.padded_inputs:
         if spec.name in inputs and (spec.name in packing.orders or spec.name == packing.dropped):
             given = inputs[spec.name]
-            rows = [as_input(spec, row) for row in given] if hasattr(given, "__iter__") else []
+            rows = [as_input(spec, row) for row in given] if np.iterable(given) else []
             if not rows or not all(row.ndim for row in rows) or len({row.shape[1:] for row in rows if row.size}) > 1:
-                raise Error(f"input {spec.name!r} must be a list of one or more sequences, such as [[7, 8], [9]]")
+                raise InvalidInput(
+                    f"input {spec.name!r} must be a list of one or more sequences, such as [[7, 8], [9]]"
+                )
             own = [len(row) for row in rows]
             if own != (lengths := lengths or own):
-                raise Error(f"input {spec.name!r} has sequences of lengths {own[:16]}, and the others {lengths[:16]}")
+                raise InvalidInput(
+                    f"input {spec.name!r} has sequences of lengths {own[:16]}, and the others {lengths[:16]}"
+                )
             joined[spec.name] = np.concatenate([row for row in rows if row.size] or rows)
     if packing.dropped and packing.dropped not in inputs:
         require_no_pads(request.interface, inputs)
     if packing.dropped in joined and not packing.padding.real(joined.pop(packing.dropped)[None]).all():
-        raise Error(f"input {packing.dropped!r} hides a token of a ragged sequence; leave that token out instead")
+        raise InvalidInput(
+            f"input {packing.dropped!r} hides a token of a ragged sequence; leave that token out instead"
+        )
     _read_arrays(request, specs, joined)
     request.is_ragged = True
     _set_lengths(request, packing, lengths or [])
@@ -215,7 +231,7 @@ def _read_padded(request: Request, packing: Packing, inputs: Mapping[str, Any]) 
 
 def _set_lengths(request: Request, packing: Packing, lengths: list[int]) -> None:
     if request.sizes.setdefault("batch", len(lengths)) != len(lengths):
-        raise Error(
+        raise InvalidInput(
             f"there are {len(lengths)} sequences, and the per-sequence inputs have {request.sizes['batch']} rows"
         )
     request.lengths, request.sizes["seq"] = lengths, max(1, *lengths)
@@ -223,4 +239,6 @@ def _set_lengths(request: Request, packing: Packing, lengths: list[int]) -> None
     enforce_on_packed(request.interface, request.feed, lengths)
     name, value = packing.padding.input, packing.padding.value
     if packing.dropped is None and (request.feed[name][: sum(lengths)] == value).any():
-        raise Error(f"input {name!r} holds the padding id {value} inside a sequence; leave it out, or use varlen off")
+        raise InvalidInput(
+            f"input {name!r} holds the padding id {value} inside a sequence; leave it out, or use varlen off"
+        )

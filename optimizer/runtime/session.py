@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..errors import Error, Unsupported
+from ..errors import Error, InvalidInput, Unsupported
 from ..onnx_model.read import Model
 from ..options import Progress, silent
 from .backends import open_backend
@@ -68,13 +68,14 @@ class Session:
             Every output by name. For a name in `out`, it is that buffer.
 
         Raises:
-            Error: An input or a buffer is invalid. The message names it.
+            InvalidInput: An input or a buffer is invalid. The message names it.
+            Error: The run failed, or the session is closed.
         """
         if (backend := self._backend) is None:
             raise Error("the session is closed")
-        out = out or {}
+        out = {} if out is None else out
         if not isinstance(inputs, Mapping) or not isinstance(out, Mapping):
-            raise Error(f"inputs and out map names to arrays; the model takes {', '.join(self.inputs)}")
+            raise InvalidInput(f"inputs and out map names to arrays; the model takes {', '.join(self.inputs)}")
         shared = {
             name: Buffer.of(value, f"input {name!r}")
             for name, value in inputs.items()
@@ -116,7 +117,7 @@ class Session:
 
         Raises:
             Unsupported: The model has no tokenizer, or no output `sentence_embedding`.
-            Error: An item is not text. The message gives its index.
+            InvalidInput: An item is not text or is too long, or the prompt is invalid. The message says which.
         """
         task = embed_task(self._metadata)
         return embed(task, TextCall(self._text_runner(), self.run, prompt_name, prompt, progress), texts)
@@ -143,7 +144,7 @@ class Session:
 
         Raises:
             Unsupported: The model has no tokenizer, or no logits for each sequence.
-            Error: An item is not a pair of texts. The message gives its index.
+            InvalidInput: An item is not a pair or is too long, or the prompt is invalid. The message says which.
         """
         task = score_task(self._metadata)
         return score(task, TextCall(self._text_runner(), self.run, prompt_name, prompt, progress), pairs, activation)

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as server
 
-from ..errors import DeviceFault, Error
+from ..errors import DeviceFault, Error, InvalidInput
 from ..onnx_model.cpu_runner import Arrays
 from ..runtime.backends import open_backend
 from ..runtime.session import Session
 from ..runtime.tasks.runner import TextRunner
-from .batching import BadRequest, answer
+from .batching import answer
 from .config import takes_text
 from .text_requests import answer_with_text
 
@@ -55,7 +55,7 @@ class TritonPythonModel:
 def _response(result: Arrays | Error) -> Any:
     if not isinstance(result, Error):
         return server.InferenceResponse([server.Tensor(name, value) for name, value in result.items()])
-    code = server.TritonError.INVALID_ARG if isinstance(result, BadRequest) else server.TritonError.INTERNAL
+    code = server.TritonError.INVALID_ARG if isinstance(result, InvalidInput) else server.TritonError.INTERNAL
     return server.InferenceResponse([], server.TritonError(str(result), code))
 
 

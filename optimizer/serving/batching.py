@@ -1,12 +1,14 @@
 """Run several requests as one batch. A bad request fails without affecting the others."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from trtfuse.passes.ir.packing import CU_SEQLENS
 
-from ..errors import DeviceFault, Error
+from ..errors import DeviceFault, Error, InvalidInput
 from ..formats.interface import TOKENS, Interface
 from ..formats.profiles import Profile
 from ..onnx_model.cpu_runner import Arrays
@@ -16,9 +18,7 @@ from ..runtime.request import Request, read_request
 from ..runtime.session import Session
 from .config import batches
 
-
-class BadRequest(Error):
-    """A request was refused before it ran. Any other error is the server's, and the client may try again."""
+Item = TypeVar("Item")
 
 
 def answer(
@@ -35,14 +35,32 @@ def answer(
         try:
             request = read_request(interface, _with_mask(interface, inputs))
             planner.split_request(request, rounds=False)  # raises if it fits no profile
-        except Error as error:
-            answers[index] = BadRequest(str(error))
+        except InvalidInput as error:
+            answers[index] = error
             continue
         shapes = () if interface.packing else tuple(value.shape[1:] for value in request.feed.values())
         groups.setdefault(shapes if batches(interface) else index, {})[index] = request
     for group in groups.values():
-        answers |= _run_together(session, group)
+        answers |= run_together(group, functools.partial(_run_as_batch, session))
     return [answers[index] for index in range(len(requests))]
+
+
+def run_together(group: Mapping[int, Item], run: Callable[[list[Item]], list[Arrays]]) -> dict[int, Arrays | Error]:
+    """The outputs or the error for each request, by its index. `run` answers several requests with one batch.
+
+    If the batch fails, each request runs alone, so that only those at fault fail. A `DeviceFault` is raised.
+    """
+    try:
+        return dict(zip(group, run(list(group.values()))))
+    except DeviceFault:
+        raise
+    except Error as error:
+        if len(group) == 1:
+            return dict.fromkeys(group, error)
+    answers: dict[int, Arrays | Error] = {}
+    for index, request in group.items():
+        answers |= run_together({index: request}, run)
+    return answers
 
 
 def _with_mask(interface: Interface, inputs: Arrays) -> Arrays:
@@ -59,24 +77,15 @@ def _with_mask(interface: Interface, inputs: Arrays) -> Arrays:
     return {**inputs, mask.name: np.full(mask.shape_at(sizes) or (), not packing.padding.inverted, mask.dtype)}
 
 
-def _run_together(session: Session, group: dict[int, Request]) -> dict[int, Arrays | Error]:
-    requests = list(group.values())
+def _run_as_batch(session: Session, requests: Sequence[Request]) -> list[Arrays]:
     first, is_alone = requests[0], len(requests) == 1
     feed = first.feed if is_alone else {name: np.concatenate([r.feed[name] for r in requests]) for name in first.feed}
     if first.interface.packing:
         feed = feed | {CU_SEQLENS: np.cumsum([0, *(length for request in requests for length in request.lengths)])}
-    try:
-        results = session.run(feed)
-    except DeviceFault:
-        raise
-    except Error as error:
-        if is_alone:
-            return dict.fromkeys(group, error)
-        return {index: _run_together(session, {index: request})[index] for index, request in group.items()}
     answers: list[dict[str, np.ndarray]] = [{} for _ in requests]
-    for name, value in results.items():
+    for name, value in session.run(feed).items():
         axis = TOKENS if name in first.interface.token_outputs else "batch"
         pieces = [value] if is_alone else np.split(value, np.cumsum([request.sizes[axis] for request in requests[:-1]]))
         for own, request, piece in zip(answers, requests, pieces):
             own[name] = np.asarray(request.present(name, piece), order="C")
-    return dict(zip(group, answers))
+    return list(answers)

@@ -1,19 +1,21 @@
 """Answer requests that hold text, in as few runs as their tokens allow. A bad request fails alone."""
 
+import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..errors import DeviceFault, Error
+from ..errors import Error, InvalidInput, Unsupported
 from ..formats.interface import Interface
 from ..formats.profiles import Profile
 from ..onnx_model.cpu_runner import Arrays
 from ..runtime.session import Session
 from ..runtime.tasks.runner import TextRunner
 from ..text.activation import activation_named
-from ..text.tokenizing import Text, TextTooLong
-from .batching import BadRequest, answer
+from ..text.tokenizing import Text
+from .batching import answer, run_together
 from .config import TEXT, TEXT_PAIR
 
 MAX_BYTES = 2**20  # of text in a request. Other requests wait while it is tokenized.
@@ -40,16 +42,16 @@ def answer_with_text(
             if TEXT not in inputs and TEXT_PAIR not in inputs:
                 with_ids[index] = inputs
                 continue
-            texts, prompt = _read_texts(inputs), runner.spec.prompt(own.get("prompt_name"))
+            texts, prompt = _read_texts(inputs), _prompt(own.get("prompt_name"), runner)
             if is_pooled:
                 by_prompt.setdefault(prompt, {})[index] = texts
             else:  # an output with a row for each token is padded to the request's longest text
                 with_ids[index] = runner.padded(runner.tokenizer.encode(texts, prompt))
         except Error as error:
-            answers[index] = BadRequest(str(error))
+            answers[index] = error
     answers |= zip(with_ids, answer(session, interface, list(with_ids.values()), profiles))
     for prompt, group in by_prompt.items():
-        answers |= _run_together(session, runner, group, prompt)
+        answers |= run_together(group, functools.partial(_run_as_batch, session, runner, prompt))
     for index, activate in activations.items():
         if not isinstance(outputs := answers[index], Error):
             answers[index] = {**outputs, "logits": activate(outputs["logits"])}
@@ -58,25 +60,37 @@ def answer_with_text(
 
 def _activation(asked: object, interface: Interface, runner: TextRunner) -> Callable[[np.ndarray], np.ndarray]:
     if asked is not True:
-        raise Error(f"parameter 'activation' must be true or false, not {asked!r}")
+        raise InvalidInput(f"parameter 'activation' must be true or false, not {asked!r}")
     if "logits" not in interface.pooled_outputs:
-        raise Error("parameter 'activation' applies to the logits of a reranker, and this model has none")
-    return activation_named(runner.spec.activation)
+        raise InvalidInput("parameter 'activation' applies to the logits of a reranker, and this model has none")
+    try:
+        return activation_named(runner.spec.activation)
+    except Unsupported as error:  # the request would succeed without the parameter
+        raise InvalidInput(str(error)) from None
+
+
+def _prompt(name: str | None, runner: TextRunner) -> str:
+    try:
+        return runner.spec.prompt(name)
+    except Unsupported as error:
+        if name is None:  # it is the model's own default that cannot be applied
+            raise
+        raise InvalidInput(str(error)) from None
 
 
 def _read_texts(inputs: Arrays) -> list[Text]:
     if TEXT not in inputs:
-        raise Error(f"input {TEXT_PAIR!r} needs {TEXT!r} beside it")
+        raise InvalidInput(f"input {TEXT_PAIR!r} needs {TEXT!r} beside it")
     if others := [name for name in inputs if name not in (TEXT, TEXT_PAIR)]:
-        raise Error(f"a request has either {TEXT!r} or token ids, and this one also has {others[0]!r}")
+        raise InvalidInput(f"a request has either {TEXT!r} or token ids, and this one also has {others[0]!r}")
     if (size := sum(len(item) for items in inputs.values() for item in items.flat)) > MAX_BYTES:
-        raise Error(f"the request has {size} bytes of text, and the limit is {MAX_BYTES}; split or shorten it")
+        raise InvalidInput(f"the request has {size} bytes of text, and the limit is {MAX_BYTES}; split or shorten it")
     if not (firsts := _decoded(inputs, TEXT)):
-        raise Error(f"input {TEXT!r} is empty")
+        raise InvalidInput(f"input {TEXT!r} is empty")
     if TEXT_PAIR not in inputs:
         return list(firsts)
     if len(seconds := _decoded(inputs, TEXT_PAIR)) != len(firsts):
-        raise Error(f"input {TEXT!r} has {len(firsts)} texts, and {TEXT_PAIR!r} has {len(seconds)}")
+        raise InvalidInput(f"input {TEXT!r} has {len(firsts)} texts, and {TEXT_PAIR!r} has {len(seconds)}")
     return list(zip(firsts, seconds))
 
 
@@ -84,22 +98,10 @@ def _decoded(inputs: Arrays, name: str) -> list[str]:
     try:
         return [item.decode() for item in inputs[name].flat]
     except UnicodeDecodeError as error:
-        raise Error(f"input {name!r} is not UTF-8: {error.reason} at byte {error.start}") from None
+        raise InvalidInput(f"input {name!r} is not UTF-8: {error.reason} at byte {error.start}") from None
 
 
-def _run_together(
-    session: Session, runner: TextRunner, group: dict[int, list[Text]], prompt: str
-) -> dict[int, Arrays | Error]:
-    try:
-        results = runner.run(session.run, session.outputs, [text for texts in group.values() for text in texts], prompt)
-    except DeviceFault:
-        raise
-    except Error as error:
-        if len(group) == 1:
-            return dict.fromkeys(group, BadRequest(str(error)) if isinstance(error, TextTooLong) else error)
-        return {index: _run_together(session, runner, {index: texts}, prompt)[index] for index, texts in group.items()}
-    ends = np.cumsum([len(texts) for texts in group.values()])
-    return {
-        index: {name: rows[end - len(texts) : end] for name, rows in results.items()}
-        for (index, texts), end in zip(group.items(), ends)
-    }
+def _run_as_batch(session: Session, runner: TextRunner, prompt: str, requests: Sequence[list[Text]]) -> list[Arrays]:
+    results = runner.run(session.run, session.outputs, [text for texts in requests for text in texts], prompt)
+    starts = itertools.accumulate((len(texts) for texts in requests), initial=0)
+    return [{name: rows[start:stop] for name, rows in results.items()} for start, stop in itertools.pairwise(starts)]

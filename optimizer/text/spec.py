@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from ..errors import Error, Unsupported
+from ..errors import InvalidInput, Unsupported
 
 InputRole = Literal["ids", "type_ids", "mask", "positions", "pooling_mask"]
 POOLING_MASK = "pooling_mask"  # the input, 0 at a prompt's tokens, of a model that leaves those out of its pooling
@@ -48,12 +48,12 @@ class TextSpec:
     def prompt(self, name: str | None = None, given: str | None = None) -> str:
         """The text to put in front of each input."""
         if name is not None and given is not None:
-            raise Error("give prompt or prompt_name, not both")
+            raise InvalidInput("give prompt or prompt_name, not both")
         if given is not None and not isinstance(given, str):
-            raise Error(f"prompt must be a str, not {type(given).__name__}")
+            raise InvalidInput(f"prompt must be a str, not {type(given).__name__}")
         if given is None and (name := self.default_prompt if name is None else name) is not None:
             if not isinstance(name, str) or name not in self.prompts:
-                raise Error(f"there is no prompt {name!r}; the model has {', '.join(self.prompts) or 'none'}")
+                raise InvalidInput(f"there is no prompt {name!r}; the model has {', '.join(self.prompts) or 'none'}")
             given = self.prompts[name]
         if given and not self.takes_prompts:
             cause = "the model leaves a prompt out of its pooling, and this file has no input for that"

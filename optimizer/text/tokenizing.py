@@ -8,15 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import tokenizers
 
-from ..errors import Error, one_line
+from ..errors import Error, InvalidInput, one_line
 from .long_texts import Shortener, are_both_long, is_long, truncated_pair
 from .spec import TextSpec
 
 Text = str | tuple[str, str]  # one text, or a pair such as a query and a passage
-
-
-class TextTooLong(Error):
-    """The caller's text is at fault, and not the model."""
 
 
 class Tokens(NamedTuple):
@@ -78,7 +74,7 @@ class Tokenizer:
                 advice = (
                     f"to truncate it, optimize the model with --max-length {self._most}, or else with a longer --seq"
                 )
-                raise TextTooLong(f"the text that starts {start} has over {self._most} tokens; {advice}")
+                raise InvalidInput(f"the text that starts {start} has over {self._most} tokens; {advice}")
         is_short = self.limit and self._own_limit and self.limit < self._own_limit
         if is_short and any(len(row.ids) == self.limit for row in rows):
             fault = f"texts are cut at {self.limit} tokens, where the model itself takes {self._own_limit}"
@@ -155,11 +151,13 @@ def _set_up(spec: TextSpec, limit: int | None) -> tokenizers.Tokenizer:
 def as_text(value: object, where: str) -> str:
     if not isinstance(value, str):
         advice = "; decode it" if isinstance(value, bytes) else ""
-        raise Error(f"{where} must be a str, not {type(value).__name__}{advice}")
+        raise InvalidInput(f"{where} must be a str, not {type(value).__name__}{advice}")
     try:
         value.encode()
     except UnicodeEncodeError as error:
-        raise Error(f"{where} is not valid Unicode: it has a lone surrogate at character {error.start}") from None
+        raise InvalidInput(
+            f"{where} is not valid Unicode: it has a lone surrogate at character {error.start}"
+        ) from None
     return value
 
 
@@ -167,5 +165,5 @@ def as_pair(value: object, where: str) -> tuple[str, str]:
     items = value.tolist() if isinstance(value, np.ndarray) else value
     if not isinstance(items, list | tuple) or len(items) != 2:
         found = f"{len(items)} items" if isinstance(items, list | tuple) else type(items).__name__
-        raise Error(f"{where} must be two texts, such as (query, passage), not {found}")
+        raise InvalidInput(f"{where} must be two texts, such as (query, passage), not {found}")
     return as_text(items[0], f"{where}[0]"), as_text(items[1], f"{where}[1]")

@@ -12,7 +12,7 @@ import numpy as np
 
 from trtfuse.passes.ir.packing import CU_SEQLENS
 
-from ...errors import Error
+from ...errors import Error, InvalidInput
 from ...formats.profiles import axis_ranges
 from ...formats.text_inputs import longest_text
 from ...options import Progress, silent
@@ -37,9 +37,9 @@ def checked(items: object, name: str, check: Callable[[object, str], Text]) -> I
         or getattr(items, "ndim", 1) == 0
     ):
         advice = "; put a single one in a list" if isinstance(items, str) else ""
-        raise Error(f"{name} must be a list or another ordered iterable, not {type(items).__name__}{advice}")
+        raise InvalidInput(f"{name} must be a list or another ordered iterable, not {type(items).__name__}{advice}")
     if hasattr(items, "columns"):  # iterating over a table gives the names of its columns
-        raise Error(f"{name} must be a list, not a table; give one of its columns, or its rows")
+        raise InvalidInput(f"{name} must be a list, not a table; give one of its columns, or its rows")
     stream = (check(item, f"{name}[{index}]") for index, item in enumerate(items))
     return list(stream) if isinstance(items, list | tuple) else stream
 

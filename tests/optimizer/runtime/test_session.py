@@ -86,11 +86,14 @@ def test_an_empty_sequence(session):
         *((PACKED | {"cu_seqlens": cu}, "'cu_seqlens' is") for cu in ([0], [1, 16], [0, 9, 5, 16], [0, 9, 17])),
         (PACKED | {"cu_seqlens": [0, 2**32 + 5]}, "'cu_seqlens' holds"),
         (PACKED | {"max_seqlen": [9]}, "its length must be at least 9"),
+        (PACKED | {"max_seqlen": [[1, 2], [3]]}, "'max_seqlen' is not an array of one shape"),
+        ({"ids": RAGGED, "mask": np.array(1)}, "'mask' must be a list of one or more sequences"),
+        (INPUTS | {"ids": np.array(3, object)}, "'ids' holds object"),
         ([1, 2], "map names to arrays"),
     ],
 )
 def test_bad_inputs(session, inputs, words):
-    with pytest.raises(trtfuse.Error, match=words):
+    with pytest.raises(trtfuse.InvalidInput, match=words):
         session.run(inputs)
 
 
@@ -129,19 +132,31 @@ def read_only(array):
         (lambda _: shared(read_only(np.zeros((3, 32), "f"))), "read-only|readonly"),
         (lambda total: total[-3:], "overlaps"),
         (lambda _: [0.0], "DLPack"),
-        (lambda total: SimpleNamespace(__dlpack__=total.copy().__dlpack__, __dlpack_device__=lambda: (2, 7)), "GPU 7"),
     ],
 )
 def test_a_bad_buffer_is_refused_before_any_is_written(session, bad, words):
     total = np.zeros((16, 32), "f")
-    with pytest.raises(trtfuse.Error, match=words):
+    with pytest.raises(trtfuse.InvalidInput, match=words):
         session.run(PACKED, out={"total": total, "pooled": bad(total)})
     assert not total.any()
 
 
+def test_a_buffer_on_a_gpu_that_cannot_be_reached_is_the_machines_fault(session):
+    total = np.zeros((16, 32), "f")
+    on_gpu_7 = SimpleNamespace(__dlpack__=total.copy().__dlpack__, __dlpack_device__=lambda: (2, 7))
+    with pytest.raises(trtfuse.Unsupported, match="GPU 7"):
+        session.run(PACKED, out={"total": total, "pooled": on_gpu_7})
+    assert not total.any()
+
+
+def test_out_must_name_its_buffers(session):
+    with pytest.raises(trtfuse.InvalidInput, match="map names to arrays"):
+        session.run(PACKED, out=np.zeros((16, 32), "f"))
+
+
 def test_a_buffer_may_not_overlap_an_input(session):
     pooled = np.zeros((3, 32), "f")
-    with pytest.raises(trtfuse.Error, match="overlaps input 'ids'"):
+    with pytest.raises(trtfuse.InvalidInput, match="overlaps input 'ids'"):
         session.run(PACKED | {"ids": pooled.view(np.int64)[0]}, out={"pooled": pooled})
 
 
@@ -167,7 +182,7 @@ def test_a_closed_session_says_so(model):
 
 def test_padded_lists_without_their_mask_are_refused(session):
     for rows in ([[5, 6, 7], [5, 6, 0]], [[5, 0, 0]]):
-        with pytest.raises(trtfuse.Error, match="looks padded with 0, and 'mask' is missing"):
+        with pytest.raises(trtfuse.InvalidInput, match="looks padded with 0, and 'mask' is missing"):
             session.run({"ids": rows})
     for inputs in ({"ids": [[5, 6, 7], [5, 0, 7]]}, {"ids": [[5, 6, 7], [5, 6, 0]], "mask": [[1, 1, 1]] * 2}):
         assert len(session.run(inputs)["total"][1]) == 3

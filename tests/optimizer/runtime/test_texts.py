@@ -74,8 +74,22 @@ def test_no_texts_and_an_array_of_texts(session):
     ],
 )
 def test_what_is_not_text(session, texts, cause):
-    with pytest.raises(trtfuse.Error, match=cause):
+    with pytest.raises(trtfuse.InvalidInput, match=cause):
         session.embed(texts)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"prompt_name": "title"}, "no prompt 'title'"),
+        ({"prompt": 7}, "prompt must be a str, not int"),
+        ({"prompt": "\ud800"}, "prompt is not valid Unicode"),
+        ({"prompt": "w9", "prompt_name": "query"}, "not both"),
+    ],
+)
+def test_a_bad_prompt(session, options, cause):
+    with pytest.raises(trtfuse.InvalidInput, match=cause):
+        session.embed(TEXTS, **options)
 
 
 def test_a_text_without_tokens_gives_zeros(tmp_path):
@@ -105,7 +119,7 @@ def test_a_pair_loses_tokens_from_its_longer_text(tmp_path, session):
     scorer = trtfuse.load(trtfuse.optimize(repository(tmp_path, head="first"), varlen="packed"))
     want = output_for([*ids_of("w9 w8"), *ids_of(TEXTS[3], 9)[1:]], head="first")
     assert_close(scorer.score([("w9 w8", TEXTS[3])]), want[None])
-    with pytest.raises(trtfuse.Error, match=r"pairs\[0\] must be two texts"):
+    with pytest.raises(trtfuse.InvalidInput, match=r"pairs\[0\] must be two texts"):
         scorer.score(["w9", "w8"])
     with pytest.raises(trtfuse.Unsupported, match="score needs logits"):
         session.score([("w9", "w8")])
@@ -128,5 +142,6 @@ def test_a_vector_that_is_not_finite_is_an_error_that_names_its_text(tmp_path, v
     table.CopyFrom(numpy_helper.from_array(rows, table.name))
     session = trtfuse.load(model)
     assert_close(session.embed(TEXTS[:3]), WANT[:3])
-    with pytest.raises(trtfuse.Error, match="inf or NaN for the text at index 3"):
+    with pytest.raises(trtfuse.Error, match="inf or NaN for the text at index 3") as caught:
         session.embed([*TEXTS[:3], "w11", "w9"])
+    assert not isinstance(caught.value, trtfuse.InvalidInput)

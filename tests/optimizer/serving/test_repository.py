@@ -15,8 +15,9 @@ import trtfuse
 from tests.support.compare import assert_close, run
 from tests.support.encoders import encoder, feed
 from tests.support.examples import INPUTS, SOURCE, WANT
-from trtfuse.formats.metadata import read_metadata
+from trtfuse.onnx_model.cpu_runner import RunFailed
 from trtfuse.passes.analysis.row_indices import Rows
+from trtfuse.runtime.backends import open_backend
 from trtfuse.serving.batching import answer
 
 FULL = {"gpus": [90], "full": "11.2.1"}
@@ -148,16 +149,28 @@ def test_refusals_leave_the_repository_alone(deploy, tmp_path):
 def test_requests_run_together_and_a_bad_one_fails_alone(varlen, runs, tmp_path, deploy, monkeypatch):
     deploy("--varlen", varlen)
     path = tmp_path / "models/my_model/1/fused.onnx"
-    session, calls = trtfuse.load(path), []
+    backend, calls = open_backend(path), []
+    session, interface = trtfuse.Session(backend), backend.metadata.interface
     monkeypatch.setattr(session, "run", lambda inputs, run=session.run: calls.append(1) or run(inputs))
     good = [feed(SOURCE, lengths, seq) for lengths, seq in (([3], 3), ([7, 2], 7), ([1], 3))]
     bad = {"ids": np.array([[99]]), "mask": np.array([[1]])}
-    failure, *answers = answer(
-        session, read_metadata(onnx.load(path)).interface, [bad, *(inputs for inputs, _ in good)]
-    )
-    assert "holds 99" in str(failure)
+    refusal, *answers = answer(session, interface, [bad, *(inputs for inputs, _ in good)])
+    assert isinstance(refusal, trtfuse.InvalidInput)
+    assert "holds 99" in str(refusal)
     assert len(calls) == runs
-    for (inputs, real), got in zip(good, answers, strict=True):
+
+    def fail_on_three_sevens(inputs, *others, run=backend.run):
+        if "7, 7, 7" in str(inputs["ids"].tolist()):
+            raise RunFailed("out of memory")
+        return run(inputs, *others)
+
+    monkeypatch.setattr(backend, "run", fail_on_three_sevens)
+    unlucky = {"ids": np.array([[7, 7, 7]]), "mask": np.array([[1, 1, 1]])}
+    fault, *answers_beside_it = answer(session, interface, [unlucky, *(inputs for inputs, _ in good)])
+    assert isinstance(fault, RunFailed)
+    assert not isinstance(fault, trtfuse.InvalidInput)
+
+    for (inputs, real), got in zip(good * 2, answers + answers_beside_it, strict=True):
         want = run(SOURCE, inputs)
         assert_close(got["total"][real], want["total"][real])
         assert_close(got["pooled"], want["pooled"])

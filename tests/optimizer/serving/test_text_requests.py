@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -13,10 +15,21 @@ def column(*texts):
     return np.array([[text.encode() if isinstance(text, str) else text] for text in texts], object)
 
 
-def serve(result, requests, parameters=None):
+def serve(result, requests, parameters=None, **text_settings):
     backend = open_backend(result)
-    runner, parameters = TextRunner(backend, backend.metadata.text), parameters or [{}] * len(requests)
+    runner = TextRunner(backend, replace(backend.metadata.text, **text_settings))
+    parameters = parameters or [{}] * len(requests)
     return answer_with_text(trtfuse.Session(backend), backend.metadata.interface, runner, requests, parameters)
+
+
+def assert_refused(answer, cause):
+    assert isinstance(answer, trtfuse.InvalidInput)
+    assert cause in str(answer)
+
+
+@pytest.fixture(scope="module")
+def embedder(tmp_path_factory):
+    return trtfuse.optimize(repository(tmp_path_factory.mktemp("m")), varlen="packed", pooling="mean", verify=False)
 
 
 @pytest.mark.parametrize("varlen", ["off", "packed"])
@@ -35,9 +48,31 @@ def test_texts_ids_and_bad_requests_in_one_batch(tmp_path, varlen):
     first, *refused, by_ids, prompted = serve(
         trtfuse.optimize(tmp_path, None, varlen, pooling="mean"), requests, parameters
     )
-    assert [cause in str(error) for cause, error in zip(bad, refused)] == [True] * len(bad)
+    for cause, error in zip(bad, refused, strict=True):
+        assert_refused(error, cause)
     for got, texts in ((first, TEXTS), (by_ids, ["w9"]), (prompted, ["w20 w9"])):
         assert_close(got["sentence_embedding"], mean_embeddings(texts))
+
+
+def test_a_text_that_is_too_long_fails_alone(embedder):
+    refused, good = serve(embedder, [{"text": column("w9 " * 20)}, {"text": column("w9")}], refuses_longer=True)
+    assert_refused(refused, "has over 12 tokens")
+    assert_close(good["sentence_embedding"], mean_embeddings(["w9"]))
+
+
+def test_a_prompt_is_the_clients_fault_only_if_it_asked_for_it(embedder):
+    unusable = {"prompts": {"query": "w20 "}, "default_prompt": "query", "pools_prompt": False}
+    parameters = [{"prompt_name": "title"}, {"prompt_name": "query"}, {}]
+    unknown, asked, default = serve(embedder, [{"text": column("w9")}] * 3, parameters, **unusable)
+    assert_refused(unknown, "no prompt 'title'")
+    assert_refused(asked, "leaves a prompt out of its pooling")
+    assert type(default) is trtfuse.Unsupported
+
+
+def test_a_damaged_tokenizer_is_not_the_clients_fault(tmp_path):
+    (fault,) = serve(trtfuse.optimize(repository(tmp_path), verify=False), [{"text": column("w9")}], tokenizer="{")
+    assert type(fault) is trtfuse.Error
+    assert "the tokenizer cannot be read" in str(fault)
 
 
 def test_an_output_for_each_token_is_padded_within_its_request(tmp_path):
@@ -68,4 +103,6 @@ def test_a_request_may_ask_for_the_checkpoints_activation(tmp_path):
     )
     raw, activated, bad = serve(result, [pair] * 3, [{}, {"activation": True}, {"activation": "yes"}])
     assert_close(activated["logits"], np.tanh(raw["logits"]))
-    assert "true or false" in str(bad)
+    assert_refused(bad, "true or false")
+    (unrecorded,) = serve(result, [pair], [{"activation": True}], activation=None)
+    assert_refused(unrecorded, "records no activation")

@@ -111,7 +111,7 @@ def test_all_happens_on_the_gpu_that_was_asked_for(opened, machine, distribution
     assert_close(pooled.host, WANT["pooled"])
     assert engine.devices == {1}
     assert {block.device for block in machine.driver.blocks.values()} == {1, None}
-    with pytest.raises(trtfuse.Error, match="GPU 0, and this session writes to the host or GPU 1"):
+    with pytest.raises(trtfuse.InvalidInput, match="GPU 0, and this session writes to the host or GPU 1"):
         session.run(PACKED, out={"pooled": machine.array(WANT["pooled"])})
 
 
@@ -151,8 +151,9 @@ def test_an_error_that_is_only_logged_fails_its_call_and_no_other(opened, tmp_pa
     earlier, engine = opened(distribution=distribution)
     session = trtfuse.load(tmp_path / "e")  # TensorRT still reports to the earlier one's logger
     engine.fault = f"logs an error {when}"
-    with session, pytest.raises(trtfuse.Error, match=f"could not run the engine: {words}"):
+    with session, pytest.raises(trtfuse.Error, match=f"could not run the engine: {words}") as caught:
         session.run(INPUTS)
+    assert not isinstance(caught.value, trtfuse.InvalidInput)
     engine.fault = None
     assert_right(earlier, [5, 2])
 
@@ -194,7 +195,7 @@ def test_a_model_that_padding_changes_is_never_padded(opened):
 
 def test_a_shape_outside_every_profile(opened):
     session, _ = opened(seq=["1:4:8", "1:9:16"])
-    with pytest.raises(trtfuse.Error, match=r"'ids' has seq 17.* 1 to 8 or 1 to 16"):
+    with pytest.raises(trtfuse.InvalidInput, match=r"'ids' has seq 17.* 1 to 8 or 1 to 16"):
         session.run({"ids": [[1] * 17]})
 
 
