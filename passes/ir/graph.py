@@ -28,6 +28,7 @@ from .traversal import QUANTIZERS, RANDOM, Level, Levels, ancestors, producer, r
 logger = logging.getLogger(__name__)
 
 _SMALL = 1 << 16  # folding may grow a constant up to this many elements
+_Computation = tuple[Hashable, tuple[ByIdentity, ...]]  # an operation and its inputs
 _NEVER_FOLDED = RANDOM | set(QUANTIZERS)  # TensorRT picks its 8-bit kernels from those two
 
 
@@ -40,6 +41,7 @@ class Graph:
         self.signature = Signature([])
         self._probes: list[Probe] = []
         self._inference: ShapeInference | None = None
+        self._limits: Limits | None = None  # those of the inference
         self.packing: Packing | None = None  # once the inputs are packed; the signature stays the source's
         self.levels = Levels([])
         self.operations = Operations()
@@ -48,7 +50,7 @@ class Graph:
         self.padded_again: list[PaddedAgain] = []
         self.dropped_quantizers = 0  # of the source's
         self.scope = "trtfuse"  # new nodes are named after the node being rewritten
-        self._made: dict[Hashable, gs.Node] = {}  # by operation and inputs, to find duplicates
+        self._made: dict[_Computation, gs.Node] = {}  # to find duplicates
         self._constants: dict[Hashable, gs.Constant] = {}
         self._maybe_dead: list[gs.Node] = []
         self._names = {node.name for node in surgeon.nodes}
@@ -56,6 +58,43 @@ class Graph:
         own = [(tensor, tensor.name) for node in surgeon.nodes for tensor in node.outputs]
         self._origins: IdentityMap[gs.Tensor, str | None] = IdentityMap(own if origins is None else origins)
         self._sweep(surgeon.nodes)
+
+    def copy(self) -> "Graph":
+        """A graph that can be edited without changing this one. It shares the weights, and keeps every name.
+
+        It also knows what this one has probed and proved, so a pass does the same to either.
+        """
+        nodes = self.nodes()
+        used = [tensor for node in nodes for tensor in (*node.inputs, *node.outputs)]
+        tensors = IdentitySet([*self.inputs, *self.outputs, *used, *self._constants.values()])
+        copies = IdentityMap((tensor, tensor.copy()) for tensor in tensors)
+
+        def copied(originals: Iterable[gs.Tensor]) -> list[gs.Tensor]:
+            return [copies[tensor] for tensor in originals]
+
+        new_nodes: IdentityMap[gs.Node, gs.Node] = IdentityMap()
+        for node in nodes:
+            inputs, outputs = copied(node.inputs), copied(node.outputs)
+            new_nodes[node] = gs.Node(node.op, node.name, dict(node.attrs), inputs, outputs, node.domain)
+        surgeon = gs.Graph(list(new_nodes.values()), copied(self.inputs), copied(self.outputs))
+        graph = Graph(surgeon, self._origins.rekeyed(copies).items())
+        graph.signature, graph.packing = self.signature.copy(), self.packing
+        graph.missed, graph.explicit_biases = list(self.missed), list(self.explicit_biases)
+        graph.padded_again, graph.dropped_quantizers = list(self.padded_again), self.dropped_quantizers
+
+        graph._names, graph._count = self._names, self._count
+        graph._constants = {key: copies[constant] for key, constant in self._constants.items()}
+        for (operation, reads), node in self._made.items():
+            if node in new_nodes and all(read.target in copies for read in reads):
+                graph._made[operation, tuple(ByIdentity(copies[read.target]) for read in reads)] = new_nodes[node]
+
+        graph.operations, graph.levels = self.operations, self.levels.for_copy(copies)
+        graph.probes = [probe.for_copy(copies, graph.levels) for probe in self.probes]
+        if self._inference is not None:
+            graph.inference.adopt(self._inference, copies)
+            assert graph._limits is not None and self._limits is not None
+            graph._limits.adopt(self._limits)
+        return graph
 
     def nodes(self, *ops: str) -> list[gs.Node]:
         """The live nodes in topological order. With `ops`, only the standard nodes of those types."""
@@ -94,8 +133,8 @@ class Graph:
             signature = self.signature
             axes = () if self.packing else signature.axes
             longest = {Symbol(axis, None): limit for axis in axes if (limit := signature.limit(axis))}
-            limits = Limits(self._requirements, longest, signature.rely_on_limits)
-            self._inference = self._new_inference(limits.is_never_negative)
+            self._limits = Limits(self._requirements, longest, signature.rely_on_limits)
+            self._inference = self._new_inference(self._limits.is_never_negative)
         return self._inference
 
     def forget_shapes(self) -> None:

@@ -40,6 +40,10 @@ class IdentityMap(MutableMapping[K, V]):
         item = self._items.get(id(key))
         return default if item is None else item[1]
 
+    def rekeyed(self, new_keys: "IdentityMap[K, K]") -> "IdentityMap[K, V]":
+        """The same values under other keys. An entry that has no new key is left out."""
+        return IdentityMap((new, self._items[at][1]) for at, (_, new) in new_keys._items.items() if at in self._items)
+
 
 class IdentitySet(MutableSet[K]):
     """A set whose members are compared with `is`. It keeps insertion order."""
@@ -70,13 +74,13 @@ class IdentitySet(MutableSet[K]):
 class ByIdentity:
     """Wraps a node or a tensor, so that it can be part of a larger key such as a tuple."""
 
-    __slots__ = ("_target",)
+    __slots__ = ("target",)
 
     def __init__(self, target: object) -> None:
-        self._target = target
+        self.target = target
 
     def __hash__(self) -> int:
-        return id(self._target)
+        return id(self.target)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ByIdentity) and other._target is self._target
+        return isinstance(other, ByIdentity) and other.target is self.target

@@ -46,6 +46,13 @@ class Probe:
         self._types = IdentityMap((tensor, _type_of(value)) for tensor, value in feed)
         self._named = {n: size for t, value in feed for n, size in zip(t.shape, value.shape) if isinstance(n, str)}
 
+    def for_copy(self, copies: IdentityMap[gs.Tensor, gs.Tensor], levels: Levels) -> "Probe":
+        """This probe with all that it has found, for a copy of the graph. `copies` maps each tensor to its copy."""
+        probe = Probe([], levels, self._operations)
+        probe._values, probe._types = self._values.rekeyed(copies), self._types.rekeyed(copies)
+        probe._named = self._named
+        return probe
+
     def type(self, tensor: gs.Tensor) -> Operand:
         if not isinstance(tensor, gs.Constant) and tensor not in self._types:
             _finish(self._find_type(tensor))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -88,6 +88,9 @@ class Signature:
     needs_limit: bool = False  # whether a rewrite may not hold past the limits, so that the result must enforce them
 
     pads_on_left: bool = False  # whether its callers do, since it pools at the last column
+
+    def copy(self) -> "Signature":
+        return replace(self, inputs=list(self.inputs), paddings=list(self.paddings), limits=dict(self.limits))
 
     @property
     def usual_pattern(self) -> Pattern:

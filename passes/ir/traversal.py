@@ -118,6 +118,10 @@ class Levels:
     def __init__(self, inputs: Iterable[tuple[gs.Tensor, Level]]) -> None:
         self._known = IdentityMap(inputs)
 
+    def for_copy(self, copies: IdentityMap[gs.Tensor, gs.Tensor]) -> "Levels":
+        """The same levels, for a copy of the graph. `copies` maps each tensor to its copy."""
+        return Levels(self._known.rekeyed(copies).items())
+
     def of(self, tensor: gs.Tensor) -> Level:
         if tensor not in self._known:
             for node in ancestors([tensor], stop=self._known.__contains__):

@@ -98,4 +98,6 @@ def quantize(graph: Graph, recipes: Sequence[Recipe | None]) -> None:
         for node in nodes:
             graph.scope, op = node.name, recipe.op(node)
             inputs = op.bind(node.inputs) | stored
-            graph.replace(node.outputs[0], graph.add_fused(op, [inputs[name] for name in op.inputs])[0])
+            (output,) = graph.add_fused(op, [inputs[name] for name in op.inputs])
+            output.name = node.outputs[0].name  # by which its range was measured
+            graph.replace(node.outputs[0], output)

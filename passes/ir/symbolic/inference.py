@@ -43,6 +43,10 @@ class ShapeInference:
         self._axes = [size for _, shape in inputs for size in shape]
         self._named = {n: size for t, shape in inputs for n, size in zip(t.shape, shape) if isinstance(n, str)}
 
+    def adopt(self, original: "ShapeInference", copies: IdentityMap[gs.Tensor, gs.Tensor]) -> None:
+        """Take over what was inferred for the graph that this one is a copy of."""
+        self._shapes, self._values = original._shapes.rekeyed(copies), original._values.rekeyed(copies)
+
     def shape(self, tensor: gs.Tensor) -> Sizes:
         """Raises `Declined` if not even its rank is known."""
         shape = self._shape(tensor)

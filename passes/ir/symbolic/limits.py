@@ -24,6 +24,11 @@ class Limits:
     ) -> None:
         self._requirements, self._longest, self._on_use = requirements, longest, on_use
         self._any_size = Prover({})
+        self._running: Prover | None = None
+
+    def adopt(self, original: "Limits") -> None:
+        """Take over what is known of the graph that this one is a copy of. The nodes that showed it may be gone."""
+        self._running = original._running
 
     def is_never_negative(self, size: Size) -> bool:
         if self._any_size.is_never_negative(size):
@@ -37,8 +42,13 @@ class Limits:
             return True
         return False
 
-    @functools.cached_property
+    @property
     def _where_it_runs(self) -> Prover:
+        if self._running is None:
+            self._running = Prover(self._ranges_that_run())
+        return self._running
+
+    def _ranges_that_run(self) -> dict[Symbol, Range]:
         ranges: dict[Symbol, Range] = {}
         for requirement in dict.fromkeys(self._requirements()):
             for axis, at in thresholds(requirement.a - requirement.b):
@@ -48,7 +58,7 @@ class Limits:
                 if at > 1 and _fails(requirement, Prover({axis: Range(most=at - 1)})):
                     least = max(least, at)
                 ranges[axis] = Range(least, most)
-        return Prover(ranges)
+        return ranges
 
     @functools.cached_property
     def _within_limits(self) -> Prover:
