@@ -19,7 +19,7 @@ from pathlib import Path
 
 import trtfuse
 from benchmarks.peers import onnxruntime_optimizer, onnxscript_optimizer
-from trtfuse.compiler.pipeline import fuse
+from trtfuse.compiler.fuse import fuse
 from trtfuse.compiler.stages import Fused
 from trtfuse.formats.metadata import Metadata
 from trtfuse.formats.profiles import ProfileSpec
@@ -27,6 +27,7 @@ from trtfuse.onnx_model.cpu_runner import GraphRunner
 from trtfuse.onnx_model.read import read_model
 from trtfuse.options import Settings
 from trtfuse.passes.ir.assumptions import Assumptions
+from trtfuse.sources.bundle import Bundle
 from trtfuse.verification.compare import Subject, verify_result
 from trtfuse.verification.reference import Reference
 
@@ -70,7 +71,7 @@ def main(folder: Path) -> None:
     for case in json.loads((folder / "manifest.json").read_text()):
         if blocks := case["at_least"].get("FusedAttention"):
             path = folder / case["file"]
-            fused = fuse(read_model(path), Settings())
+            fused = fuse(Bundle(read_model(path)), Settings())
             passed = [
                 name for name, tries in OPTIMIZERS.items() if any(fuses(one, fused, path, blocks) for one in tries)
             ]

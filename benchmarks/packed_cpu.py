@@ -13,7 +13,7 @@ import onnxruntime
 import trtfuse
 from benchmarks.peers import onnxruntime_optimizer
 from trtfuse.models import MODELS
-from trtfuse.sources.named import locate
+from trtfuse.sources.read import locate
 from trtfuse.timing import interleaved
 
 BATCH, SEQ = 16, 128

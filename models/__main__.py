@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trtfuse.errors import Error
 from trtfuse.onnx_model.read import read_model
-from trtfuse.sources.named import locate
+from trtfuse.sources.read import locate
 
 from . import MODELS, Reference
 

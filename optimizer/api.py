@@ -3,16 +3,14 @@
 import contextlib
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 
-from .building.write import write_engine
-from .compiler.explain import Explanation, explain_model
-from .defaults import read_with_defaults
+from .driver.explain import Explanation, explain_model
+from .driver.loop import open_source
+from .driver.stored import verify_stored
+from .driver.write import optimize_graph, write_engine
 from .files import PathLike
 from .formats.report import Verification
 from .onnx_model.read import Model
-from .optimizing.library_check import with_library_check
-from .optimizing.optimize import optimize_graph
 from .options import (
     Origin,
     Precision,
@@ -25,10 +23,8 @@ from .options import (
     require_choice,
     silent,
 )
-from .pooling import read_with_pooling
 from .result import Result
 from .runtime.backends import open_backend
-from .verification.stored import verify_stored
 
 
 def optimize(
@@ -101,7 +97,8 @@ def optimize(
     require_choice("target", target, Target)
     if precision is not None:
         require_choice("precision", precision, Precision)
-    return optimize_graph(*read_with_defaults(model, Settings.from_arguments(locals())))
+    settings = Settings.from_arguments(locals())
+    return optimize_graph(open_source(model, settings), settings)
 
 
 def build(
@@ -168,8 +165,8 @@ def build(
         Unsupported: The model or this machine cannot have what was asked for.
         Error: The model or an argument is invalid.
     """
-    source, settings = read_with_defaults(model, Settings.from_arguments(locals(), target=target or None))
-    return write_engine(source, output, settings)
+    settings = Settings.from_arguments(locals())
+    return write_engine(open_source(model, settings), output, settings, precision)
 
 
 def verify(
@@ -200,22 +197,29 @@ def verify(
     Raises:
         CheckFailed: An output differs by more than the tolerance.
     """
-    settings = Settings.from_arguments(locals())
     with contextlib.closing(open_backend(result, runtime, exact=True)) as backend:
-        pooling = pooling or backend.metadata.pooling or "none"
-        settings = replace(settings, pooling=pooling, normalize=backend.metadata.normalize and pooling != "none")
-        model = read_with_pooling(source, _from_same_origin(settings, source, backend.metadata.origin))
-        return with_library_check(verify_stored(model, backend, settings), model.answers, backend)
+        metadata = backend.metadata
+        pooling = pooling or metadata.pooling or "none"
+        origin = _origin_of(source, metadata.origin)
+        settings = Settings(
+            revision=revision or origin.commit,
+            route=origin.route,
+            stock_classes=origin.stock_classes,
+            pooling=pooling,
+            normalize=metadata.normalize and pooling != "none",
+            samples=samples,
+            tolerance=tolerance,
+        )
+        return verify_stored(open_source(source, settings, as_published=False), backend, settings)
 
 
-def _from_same_origin(settings: Settings, source: Model, origin: Origin | None) -> Settings:
-    """Read the checkpoint as it was read for the result, unless the user names another revision."""
-    if origin is None or not isinstance(source, str | os.PathLike) or os.path.isfile(source):
-        return settings
-    revision = settings.revision or (
-        origin.commit if source == origin.repository and not os.path.isdir(source) else None
-    )
-    return replace(settings, revision=revision, route=origin.route, stock_classes=origin.stock_classes)
+def _origin_of(source: Model, recorded: Origin | None) -> Origin:
+    """As much of the way that the result's checkpoint was read as applies to `source`."""
+    if recorded is None or not isinstance(source, str | os.PathLike) or os.path.isfile(source):
+        return Origin()
+    if source == recorded.repository and not os.path.isdir(source):
+        return recorded
+    return Origin(route=recorded.route, stock_classes=recorded.stock_classes)
 
 
 def explain(
@@ -241,5 +245,5 @@ def explain(
     Returns:
         The `layers` and the `report`. Print it to get the text of `trtfuse explain`.
     """
-    settings = Settings.from_arguments(locals())
-    return explain_model(read_with_pooling(model, settings), settings)
+    settings = Settings.from_arguments(locals(), verify=False)
+    return explain_model(open_source(model, settings, as_published=False), settings)

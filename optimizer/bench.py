@@ -5,101 +5,92 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from trtfuse.passes.ir.signature import Signature
 from trtfuse.plugins.launch.gpu import gpu_arch
 
-from .building.candidates import Built, Candidates
-from .building.choosing import analyse, build_all, sessions_of
-from .building.race import Traffic, race
-from .building.write import toolchain_for
-from .compiler.caveats import KEEPS_PADDING
-from .engine.toolchain import Toolchain, toolchain_that_runs
-from .formats.profiles import DEFAULT_BATCH, ProfileSpec, default_seq
-from .onnx_model.light_model import LightModel
-from .optimizing.optimize import optimize_model
-from .optimizing.precision_fallback import in_fastest_precision
-from .optimizing.varlen_fallback import packed_if_possible
+from .compiler.stages import Attempt, Source
+from .driver.candidates import without_8_bits
+from .driver.choose import contenders, sessions_of
+from .driver.engines import Builder, toolchain_for
+from .driver.loop import Compilation, Outcome
+from .driver.race import Race, Traffic, race
+from .driver.report import why_padded
+from .driver.write import result_of
+from .engine.toolchain import toolchain_that_runs
+from .files import PathLike
+from .formats.profiles import DEFAULT_BATCH, default_seq
 from .options import Settings
-from .result import Result
 from .runtime.session import Session, load
-
-_Contenders = dict[str, Callable[[], Session]]
-
-
-def compare_speed(model: LightModel, settings: Settings, runs: int) -> dict[str, Any]:
-    """The report of `bench`, as `docs/formats.md` describes it."""
-    fused = analyse(model, replace(settings, samples=None))
-    signature, ranges = fused.source.signature, ProfileSpec(settings).ranges
-    count = next(iter(ranges["batch"]), DEFAULT_BATCH).usual
-    if settings.samples:
-        traffic = Traffic.from_samples(fused.source, settings.samples, count)
-    else:
-        traffic = Traffic.drawn(signature, count, next(iter(ranges["seq"]), default_seq(signature.longest)))
-    model = replace(model, is_for_text=False)  # so that it gets no profile beyond the lengths that are timed
-    if not settings.quantize:  # they choose the batches to time, and serve for nothing else but calibration
-        settings = replace(settings, samples=None)
-
-    with tempfile.TemporaryDirectory(prefix="trtfuse-") as folder:
-        notes: list[str] = []
-        if toolchain := toolchain_that_runs():
-            contenders = _engines(model, settings, toolchain, signature, Path(folder), notes)
-        else:
-            contenders = _graphs(fused.source.model, settings, notes)
-        found = race(contenders, traffic, runs, settings.progress)
-    found["notes"] += dict.fromkeys(notes)
-    if settings.varlen == "off" and fused.varlen_applies:
-        found["notes"].append("This model masks its padding, so --varlen packed can skip that work.")
-    if not gpu_arch():
-        found["notes"].append("No GPU was found, so these are CPU times, and say nothing of TensorRT or the kernels.")
-    return found
+from .sources.bundle import Bundle
 
 
-def _engines(
-    model: LightModel, settings: Settings, toolchain: Toolchain, signature: Signature, folder: Path, notes: list[str]
-) -> _Contenders:
-    """The engines that `build` would choose among, and the plugin engine. It adds to `notes`."""
-    toolchain, engines = toolchain_for(model, settings, toolchain), list[Built]()
-
-    def build(own: Settings) -> Result:
-        scratch = Path(tempfile.mkdtemp(dir=folder))
-        candidates = Candidates(source=model, settings=own, toolchain=toolchain, folder=scratch)
-        engines[:], notes[:] = build_all(candidates, signature)
-        return engines[-1].result
-
-    notes += _choices(_settled(model, replace(settings, precision=settings.precision or "auto"), build), settings)
-    return sessions_of(engines)
-
-
-def _graphs(model: LightModel, settings: Settings, notes: list[str]) -> _Contenders:
-    """The contenders on a machine where no engine can run. Each adds to `notes` when it is made."""
+def compare_speed(bundle: Bundle, settings: Settings, runs: int, samples: PathLike | None) -> Race:
+    """`samples` are the batches to time. Without them, batches are drawn from the ranges in the settings."""
+    bundle.require_padding()
+    bundle = replace(bundle, is_for_text=False)  # so that it gets no profile beyond the lengths that are timed
     precision = settings.precision or ("auto" if gpu_arch() else None)
+    with tempfile.TemporaryDirectory(prefix="trtfuse-") as folder:
+        toolchain = toolchain_that_runs()
+        builder = Builder(toolchain_for(bundle, settings, toolchain), settings, Path(folder)) if toolchain else None
+        compilation = Compilation(bundle, settings, builder)
+        first = compilation.first_attempt(precision)
+        padded = compilation.unpadded(replace(first, varlen="off"))
+        traffic = _traffic(padded.source, first, samples)
 
-    def optimized(target: str, runtime: str, quantize: str | None) -> Session:
-        own = replace(settings, precision=precision, target=target, quantize=quantize)
-        result = _settled(model, own, lambda settled: optimize_model(model, settled).result)
-        notes.extend(_choices(result, settings))
-        return load(result, runtime)
+        if builder:  # the engines that `build` would choose among, and the plugin engine
+            outcomes, notes = contenders(compilation, builder, precision, with_plugins=True)
+            notes += _choices(outcomes[-1])
+            sessions = sessions_of(outcomes)
+        else:
+            notes = []
+            sessions = _graphs(compilation, first, padded.source, notes)
+        times = race(sessions, traffic, runs, settings.progress)
 
-    graphs: _Contenders = {"source": lambda: load(model)}
-    for quantize in dict.fromkeys((None, settings.quantize)):
-        suffix = f" in {quantize}" if quantize else ""
-        graphs[f"result{suffix}"] = partial(optimized, "native" if gpu_arch() else "plugin", "onnxruntime", quantize)
+    if first.varlen == "off" and padded.obstacle is None:
+        notes.append("This model masks its padding, so --varlen packed can skip that work.")
+    if not gpu_arch():
+        notes.append("No GPU was found, so these are CPU times, and say nothing of TensorRT or the kernels.")
+    return replace(times, notes=[*times.notes, *dict.fromkeys(notes)])
+
+
+def _traffic(source: Source, attempt: Attempt, samples: PathLike | None) -> Traffic:
+    ranges = attempt.profiles.ranges
+    rows = (ranges["batch"] or [DEFAULT_BATCH])[0].usual
+    if samples:
+        return Traffic.from_samples(source, samples, rows)
+    return Traffic.drawn(source.signature, rows, (ranges["seq"] or [default_seq(source.signature.longest)])[0])
+
+
+def _graphs(
+    compilation: Compilation, first: Attempt, source: Source, notes: list[str]
+) -> dict[str, Callable[[], Session]]:
+    """The contenders on a machine where no engine can run. Each adds to `notes` when it is made."""
+
+    def optimized(attempt: Attempt, runtime: str) -> Session:
+        outcome = compilation.first_that_passes(attempt)
+        notes.extend(_choices(outcome))
+        return load(result_of(outcome), runtime)
+
+    attempts = {"": without_8_bits(first)}
+    if first.quantize:
+        attempts[f" in {first.quantize}"] = first
+    graphs: dict[str, Callable[[], Session]] = {"source": partial(load, source.model)}
+    for suffix, attempt in attempts.items():
         if gpu_arch():
-            graphs[f"kernels{suffix}"] = partial(optimized, "plugin", "kernels", quantize)
+            graphs[f"result{suffix}"] = partial(optimized, replace(attempt, target="native"), "onnxruntime")
+            graphs[f"kernels{suffix}"] = partial(optimized, attempt, "kernels")
+        else:
+            graphs[f"result{suffix}"] = partial(optimized, attempt, "onnxruntime")
     return graphs
 
 
-def _settled(model: LightModel, settings: Settings, make: Callable[[Settings], Result]) -> Result:
-    return packed_if_possible(model, settings, lambda own: in_fastest_precision(model, own, make))
-
-
-def _choices(result: Result, settings: Settings) -> list[str]:
+def _choices(outcome: Outcome) -> list[str]:
     """What was chosen for the user, in sentences."""
-    report = result.report
-    lines = [f"The precision is {report.precision}, since {report.precision_reason}"] if report.precision_reason else []
-    if settings.varlen == "auto" and report.varlen == "packed":
-        lines.append("The result takes packed inputs")
-    lines += [note[0].upper() + note[1:] for note in report.notes if note.startswith(KEEPS_PADDING)]
-    return [f"{line}." for line in lines]
+    attempt, lines = outcome.attempt, []
+    if attempt.precision_reason:
+        lines.append(f"The precision is {attempt.precision}, since {attempt.precision_reason}.")
+    if attempt.varlen == "auto" and outcome.unpadded.varlen == "packed":
+        lines.append("The result takes packed inputs.")
+    if note := why_padded(outcome):
+        lines.append(f"{note[0].upper()}{note[1:]}.")
+    return lines

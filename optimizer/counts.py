@@ -17,15 +17,14 @@ from trtfuse.plugins.ops.catalog import FAMILIES
 from trtfuse.plugins.ops.fully_connected import FullyConnected
 from trtfuse.plugins.ops.rotary import Rotary
 
-from .compiler.pipeline import fuse
+from .driver.loop import Compilation, open_source
+from .driver.report import report_of
 from .errors import CheckFailed, Error
 from .files import PathLike, json_bytes, require_writable, write_bytes
 from .formats.report import Report
-from .onnx_model.light_model import LightModel
 from .onnx_model.read import Model
-from .optimizing.optimize import optimize_graph
 from .options import Settings, UserPass
-from .pooling import read_with_pooling
+from .sources.bundle import Bundle
 from .text_files import parse_json, read_text
 
 _PROJECTIONS = FullyConnected.family
@@ -103,7 +102,8 @@ def check(
         CheckFailed: A count fell, padding cannot be removed, or the result differs from the source. A count that
             fell only because more was fused is no failure.
     """
-    comparison = compare_counts(model, expect, Settings.from_arguments(locals(), varlen=varlen or "off"), update=update)
+    settings = Settings.from_arguments(locals(), varlen=varlen or "off")
+    comparison = compare_counts(open_source(model, settings, as_published=False), expect, settings, update=update)
     if comparison.failed:
         lines = [comparison.packing_lost] if comparison.packing_lost else []
         lines += [*map(comparison.change, comparison.drops), *map(str, comparison.missed)]
@@ -112,7 +112,7 @@ def check(
 
 
 def compare_counts(
-    model: Model, expect: PathLike | Mapping[str, int], settings: Settings, *, update: bool
+    bundle: Bundle, expect: PathLike | Mapping[str, int], settings: Settings, *, update: bool
 ) -> Comparison:
     if isinstance(expect, Mapping):
         if update:
@@ -122,22 +122,25 @@ def compare_counts(
         expected = {}
     else:
         expected = read_counts(expect, may_be_empty=update)
-    source = read_with_pooling(model, settings)
     if update and not isinstance(expect, Mapping):
-        require_writable(expect, *source.paths)
+        require_writable(expect, *bundle.model.paths)
+
+    compilation = Compilation(bundle, settings)
+    attempt = compilation.first_attempt(precision=None)
     try:
-        report, packing_lost = optimize_graph(source, settings).report, None
+        outcome, packing_lost = compilation.first_that_passes(attempt), None
     except CannotPack as error:
-        report, packing_lost = optimize_graph(source, replace(settings, varlen="off")).report, str(error)
+        outcome, packing_lost = compilation.first_that_passes(replace(attempt, varlen="off")), str(error)
+    report = report_of(outcome)
     if update and not isinstance(expect, Mapping) and expected != report.counts:
         write_bytes(expect, json_bytes(report.counts))
     comparison = Comparison(expected, report, update, packing_lost)
-    if _PROJECTIONS in comparison.drops and _fell_by_merging(comparison, source, settings):
+    if _PROJECTIONS in comparison.drops and _fell_by_merging(comparison, compilation):
         return replace(comparison, merged=(_PROJECTIONS,))
     return comparison
 
 
-def _fell_by_merging(comparison: Comparison, source: LightModel, settings: Settings) -> bool:
+def _fell_by_merging(comparison: Comparison, compilation: Compilation) -> bool:
     """Whether the projections are all there when the fusions that the expected counts do not show yet are left out."""
     expected, skip = comparison.expected, []
     if Rotary.family in comparison.rises or Rotary.family not in expected:
@@ -146,7 +149,7 @@ def _fell_by_merging(comparison: Comparison, source: LightModel, settings: Setti
         skip.append("merge-qkv")
     if not skip:
         return False
-    unmerged = fuse(source, replace(settings, varlen="off", skip=skip)).counts[_PROJECTIONS]
+    unmerged = compilation.fused(tuple(skip)).counts[_PROJECTIONS]
     has_misses = any(miss.family == _PROJECTIONS for miss in comparison.missed)
     return unmerged == expected[_PROJECTIONS] or (unmerged > expected[_PROJECTIONS] and not has_misses)
 

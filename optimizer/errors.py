@@ -30,10 +30,6 @@ class BuildFailed(Error):
     exit_status = 3
 
 
-class SlowerIn8Bits(Error):
-    """The engine in 8 bits lost to the same one without them. No slower form of it may be tried instead."""
-
-
 class DeviceFault(Error):
     """The GPU has failed in a way that leaves CUDA unusable until the process is started again."""
 

@@ -2,7 +2,7 @@
 
 import numbers
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
@@ -25,6 +25,8 @@ TrtexecShapes = str | Mapping[str, Sequence[int]] | None  # "input_ids:1x8,atten
 UserPass = Callable[[Any], object]  # edits a gs.Graph in place
 Progress = Callable[[str, int, int], None]  # gets a label, the steps done, and the total (0 if unknown)
 
+_BYTES_PER_UNIT = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
+
 
 def silent(what: str, done: int, total: int) -> None:
     """A `Progress` callback that shows nothing."""
@@ -42,7 +44,10 @@ class Origin:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Each field is the argument of that name in `trtfuse.optimize`, `build` or `deploy`, where it is documented."""
+    """Each field is the argument of that name in `trtfuse.optimize`, `build` or `deploy`, where it is documented.
+
+    It is the user's request, and is never edited. What a retry changes is in an `Attempt`.
+    """
 
     # The checkpoint
     revision: str | None = None
@@ -51,8 +56,7 @@ class Settings:
 
     # The graph
     precision: str | None = None  # None keeps the source's. For an engine, "auto" is the fastest that verifies.
-    fp32_search: Literal["full", "if promising", "off"] = "full"  # for nodes to keep in fp32; "auto" cuts it short
-    varlen: str | None = "off"  # `read_with_defaults` replaces None with the default for the source
+    varlen: str | None = "off"  # None is "auto" for a checkpoint, and else "off"
     target: str | None = None  # None is "plugin" for a graph, and the first that works for an engine
     pooling: str | None = None
     normalize: bool = False
@@ -71,7 +75,6 @@ class Settings:
     min_shapes: TrtexecShapes = None
     opt_shapes: TrtexecShapes = None
     max_shapes: TrtexecShapes = None
-    short_text_profiles: bool = False  # no user gives it: `for_whole_texts` sets it
 
     # The builder
     gpus: Sequence[str | int] = ()
@@ -93,7 +96,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name in ("keep_fp32", "skip", "before", "after"):
-            object.__setattr__(self, name, _as_tuple(getattr(self, name)))
+            object.__setattr__(self, name, _as_tuple(name, getattr(self, name)))
         object.__setattr__(self, "workspace", _parse_workspace(self.workspace))
         if self.precision not in (None, "auto"):
             require_choice("precision", self.precision, Precision)
@@ -125,9 +128,15 @@ def require_choice(name: str, value: object, choices: object) -> None:
         raise Error(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}")
 
 
-def _as_tuple(given: Any) -> tuple[Any, ...]:
+def _as_tuple(name: str, given: Any) -> tuple[Any, ...]:
     """Accept a single name or function where a list of them is expected."""
-    return (given,) if isinstance(given, str) or callable(given) else tuple(given or ())
+    if given is None:
+        return ()
+    if isinstance(given, str) or callable(given):
+        return (given,)
+    if not isinstance(given, Iterable):
+        raise Error(f"{name} must be a list, not {given!r}")
+    return tuple(given)
 
 
 def _checked_tolerance(tolerance: object) -> float:
@@ -148,7 +157,10 @@ def _parse_workspace(size: str | int | None) -> int | None:
     if size is None:
         return None
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMG])i?)?B?", str(size), re.IGNORECASE)
-    count = int(float(match[1]) * 1024 ** " KMG".index((match[2] or " ").upper())) if match else 0
+    count = 0
+    if match:
+        number, unit = match.groups(default="")
+        count = int(float(number) * _BYTES_PER_UNIT[unit.upper()])
     if not 0 < count < 2**63:
         raise Error(f"workspace must be a size such as 512M or 2G, not {size!r}")
     return count

@@ -1,7 +1,6 @@
 """`Result`: an optimized model and its report."""
 
 import functools
-import os
 from pathlib import Path
 
 import onnx
@@ -9,8 +8,6 @@ import onnx
 from .files import PathLike, require_writable
 from .formats.report import Report
 from .onnx_model.light_model import LightModel, lighten
-from .onnx_model.read import Model, read_model
-from .sources.named import read_to_run
 
 
 class Result:
@@ -48,12 +45,3 @@ def light_model(result: Result) -> LightModel:
         return lighten(result.model)
     result._light.require_unchanged()
     return result._light
-
-
-def read_source(model: Model) -> LightModel:
-    """Like `read_model`, but it also takes a folder, a Hugging Face id or a `Result`, and finds a tokenizer."""
-    if isinstance(model, str | os.PathLike):
-        return read_to_run(model)
-    if isinstance(model, Result):
-        model = model.model if "model" in vars(model) else light_model(model)  # an edited model is validated again
-    return read_model(model)

@@ -20,7 +20,7 @@ from trtfuse.models import MODELS
 from trtfuse.onnx_model.cpu_runner import GraphRunner
 from trtfuse.onnx_model.read import read_model
 from trtfuse.plugins.launch.gpu import gpu_arch
-from trtfuse.sources.named import locate
+from trtfuse.sources.read import locate
 
 CARRIED = Path("build/wheels/minilm.npz")
 MIN_COSINE = 0.9999

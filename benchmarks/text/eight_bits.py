@@ -16,10 +16,11 @@ from onnxruntime import quantization
 
 import trtfuse
 from benchmarks.text.corpus import paragraphs
-from trtfuse.compiler.pipeline import fuse
+from trtfuse.compiler.fuse import fuse
 from trtfuse.compiler.samples import sentence_batches
+from trtfuse.compiler.unpad import unpad
+from trtfuse.driver.loop import open_source
 from trtfuse.options import Settings
-from trtfuse.pooling import read_with_pooling
 from trtfuse.result import light_model
 from trtfuse.runtime.backends import open_backend
 from trtfuse.runtime.tasks.runner import TextRunner
@@ -47,7 +48,8 @@ def outputs(model: object, text: object, items: list) -> np.ndarray:
 
 def contenders(model: str, folder: Path) -> Iterator[tuple[str, object, object]]:
     """Each one's label, model and tokenizer. The first is the fp32 source."""
-    source = fuse(read_with_pooling(model, Settings(pooling=MODELS[model])), Settings()).source
+    settings = Settings(pooling=MODELS[model])
+    source = unpad(fuse(open_source(model, settings, as_published=False), settings), "off").source
     source.model.save(folder / "source.onnx")
     yield "fp32", folder / "source.onnx", source.text
     for format in ("int8", "fp8"):

@@ -1,9 +1,9 @@
 """The commands. Each imports what it needs when it runs, so that `--help` starts at once."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,6 +13,9 @@ from ..files import json_bytes, require_writable, write_bytes
 from ..options import Settings
 from . import flags
 from .console import progress_bar, say, say_rows
+
+if TYPE_CHECKING:
+    from ..sources.bundle import Bundle
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -36,31 +39,25 @@ def options(
     """
 
 
-def _read(
-    model: str, settings: Settings, writes: list[str | None], reads: str | None = None, *, has_defaults: bool = True
-) -> tuple[Any, Settings]:
-    """Read the model, and check that no output would overwrite an input or another output.
-
-    With `has_defaults`, a checkpoint gets its own. The settings that come back have them.
-    """
-    from ..defaults import read_with_defaults
-    from ..pooling import read_with_pooling
+def _open(
+    model: str, settings: Settings, writes: list[str | None], reads: str | None = None, *, as_published: bool = True
+) -> "Bundle":
+    """Read the model, and check that no output would overwrite an input or another output."""
+    from ..driver.loop import open_source
 
     paths = [path for path in writes if path is not None]
     for index, path in enumerate(paths):  # before an export takes its time
         require_writable(path, reads, *paths[:index])
-    with progress_bar() as progress:
-        shown = replace(settings, progress=progress)
-        source, shown = read_with_defaults(model, shown) if has_defaults else (read_with_pooling(model, shown), shown)
+    bundle = open_source(model, settings, as_published=as_published)
     for path in paths:
-        require_writable(path, *source.paths)
-    return source, replace(shown, progress=settings.progress)
+        require_writable(path, *bundle.model.paths)
+    return bundle
 
 
 def _settings(arguments: Mapping[str, Any], **overrides: Any) -> Settings:
     """The settings among a command's arguments, which it passes as `locals()`."""
     given = {name: value for name, value in arguments.items() if value is not None}  # a flag left out is None
-    return Settings.from_arguments(given, verify=not given.get("no_verify"), **overrides)
+    return Settings.from_arguments(given, **{"verify": not given.get("no_verify")} | overrides)
 
 
 def _finish(result: "trtfuse.Result", output: str, report: str | None) -> None:
@@ -105,12 +102,12 @@ def build(
     verbose: flags.Verbose = False,
 ) -> None:
     """Optimize, verify, and build a TensorRT engine."""
-    from ..building.write import write_engine
+    from ..driver.write import write_engine
 
-    settings = _settings(locals(), precision=precision or "auto", varlen=varlen)
-    source, settings = _read(model, settings, [output, f"{output}.json", report, timing_cache], samples)
     with progress_bar() as progress:
-        result = write_engine(source, output, replace(settings, progress=progress))
+        settings = _settings(locals(), progress=progress, precision=precision or "auto", varlen=varlen)
+        bundle = _open(model, settings, [output, f"{output}.json", report, timing_cache], samples)
+        result = write_engine(bundle, output, settings, settings.precision)
     _finish(result, output, report)
     if timing_cache and result.report.engine and result.report.engine["tensorrt"]["flavour"] != "tensorrt":
         say("TensorRT-RTX times nothing while it builds, so the timing cache was not used.")
@@ -142,11 +139,11 @@ def optimize(
     verbose: flags.Verbose = False,
 ) -> None:
     """Optimize and verify, and stop at the ONNX graph."""
-    from ..optimizing.optimize import optimize_graph
+    from ..driver.write import optimize_graph
 
-    source, settings = _read(model, _settings(locals(), varlen=varlen), [output, report], samples)
     with progress_bar() as progress:
-        result = optimize_graph(source, replace(settings, progress=progress))
+        settings = _settings(locals(), progress=progress, varlen=varlen)
+        result = optimize_graph(_open(model, settings, [output, report], samples), settings)
         result.save(output)
     _finish(result, output, report)
 
@@ -171,10 +168,10 @@ def check(
     from .github_actions import report_to_actions
     from .summary import say_comparison
 
-    source, settings = _read(model, _settings(locals()), [report], expect, has_defaults=False)
-    comparison = compare_counts(
-        source, expect, replace(settings, pooling=None, revision=None, route=None), update=update
-    )
+    with progress_bar() as progress:
+        settings = _settings(locals(), progress=progress)
+        bundle = _open(model, settings, [report], expect, as_published=False)
+        comparison = compare_counts(bundle, expect, settings, update=update)
     if report is not None:
         comparison.report.save(report)
     say_comparison(comparison, expect)
@@ -195,11 +192,13 @@ def explain(
     verbose: flags.Verbose = False,
 ) -> None:
     """Show what fused in each layer, what did not, and why."""
+    from ..driver.explain import explain_model
     from .html_report import page
     from .summary import say_explanation
 
-    source, _ = _read(model, _settings(locals()), [html, report], has_defaults=False)
-    explanation = trtfuse.explain(source, skip=skip or ())
+    with progress_bar() as progress:
+        settings = _settings(locals(), progress=progress, verify=False)
+        explanation = explain_model(_open(model, settings, [html, report], as_published=False), settings)
     if html is not None:
         write_bytes(html, page(Path(model).name, explanation.layers, explanation.report).encode())
     if report is not None:
@@ -254,9 +253,10 @@ def bench(
     from ..bench import compare_speed
     from .summary import say_race
 
-    source, settings = _read(model, _settings(locals(), varlen=varlen), [report], samples)
     with progress_bar() as progress:
-        found = compare_speed(source, replace(settings, progress=progress), runs)
+        # The samples choose the batches to time, and serve for nothing else but calibration.
+        settings = _settings(locals(), progress=progress, varlen=varlen, samples=samples if quantize else None)
+        found = asdict(compare_speed(_open(model, settings, [report], samples), settings, runs, samples))
     if report is not None:
         write_bytes(report, json_bytes(found))
     say_race(found)
@@ -292,9 +292,9 @@ def deploy(
     """Write a model repository for Triton Inference Server."""
     from ..serving.repository import default_name, default_varlen, write_repository
 
-    source, settings = _read(model, _settings(locals(), varlen=varlen or default_varlen(backend)), [report], samples)
     name, backend = name or default_name(model), backend or "python"
     with progress_bar() as progress:
-        result = write_repository(source, output, name, backend, replace(settings, progress=progress))
+        settings = _settings(locals(), progress=progress, varlen=varlen or default_varlen(backend))
+        result = write_repository(_open(model, settings, [report], samples), output, name, backend, settings)
     _finish(result, str(Path(output) / name), report)
     say(f"Serve {name!r} on the {backend} backend with: tritonserver --model-repository {output}")

@@ -6,7 +6,7 @@ import math
 
 from trtfuse.plugins.ops.catalog import FAMILIES
 
-from ..compiler.explain import Group, Layer, Node, explicit_bias_lines, packing_line, padded_again_lines, tally
+from ..driver.explain import Group, Layer, Node, explicit_bias_lines, packing_line, padded_again_lines, tally
 from ..formats.report import Report
 from .console import printable
 

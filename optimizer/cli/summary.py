@@ -6,9 +6,9 @@ from typing import Any
 from trtfuse.plugins.ops.base import PluginOp
 from trtfuse.plugins.ops.catalog import OPS
 
-from ..building.candidates import PACKED_ATTENTION, PLAIN
-from ..compiler.explain import Explanation, explanation_lines, explicit_bias_lines, padded_again_lines
 from ..counts import Comparison
+from ..driver.candidates import PACKED_ATTENTION, PLAIN
+from ..driver.explain import Explanation, explanation_lines, explicit_bias_lines, padded_again_lines
 from ..formats.distributions import DISTRIBUTIONS
 from ..formats.report import EightBitCheck, LibraryCheck, Report, Verification
 from .console import say, say_rows

@@ -1,1 +1,1 @@
-"""Take one model through the passes. `pipeline.py` is the place to start."""
+"""The stages Fuse, Unpad and Lower, which run the passes."""

@@ -1,9 +1,7 @@
 """Say in words how a result differs from its source: in the inputs that it takes, and in its outputs."""
 
 from ..formats.interface import Interface
-from .stages import Fused, Source
-
-KEEPS_PADDING = "the model keeps its padding: "
+from .stages import Source
 
 
 def assumptions_in_words(interface: Interface) -> list[str]:
@@ -22,14 +20,3 @@ def has_bare_squeeze(source: Source) -> bool:
     sizes = {node.output[0] for node in nodes if node.op_type == "Shape"}  # squeezing one of these is harmless
     squeezes = (node for node in nodes if node.op_type == "Squeeze" and node.input[0] not in sizes)
     return any(not any(node.input[1:]) and not node.attribute for node in squeezes)
-
-
-def why_padded(fused: Fused) -> str:
-    """For a model that varlen "auto" does not pack."""
-    return KEEPS_PADDING + (fused.obstacle or "its rows affect one another, so a packed batch could not be split")
-
-
-def shape_notes(source: Source) -> list[str]:
-    if has_bare_squeeze(source) and source.signature.axes:
-        return ["the source has a Squeeze with no axes; the result keeps a dynamic axis even where its size is 1"]
-    return []

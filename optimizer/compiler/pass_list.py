@@ -56,3 +56,4 @@ FUSION = [
     Pass("pick-early", pick_early),
 ]
 PASS_NAMES = tuple(dict.fromkeys(step.name for step in FUSION))
+FUSING_PASSES = tuple(step.name for step in FUSION if not step.only_respells)

@@ -1,120 +1,167 @@
-"""What each stage of the pipeline returns, and the next one takes.
+"""What the stages from Fuse to Lower take and give.
 
-The graph is edited in place, so pass each of these on only once. `Source` does not hold the graph and stays valid.
+No stage edits a graph that it is given, so each of these can be used for any number of attempts.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
 
 from trtfuse.passes.analysis.tokens import Tokens
 from trtfuse.passes.ir.graph import Graph
 from trtfuse.passes.ir.signature import Signature
+from trtfuse.passes.lower.quantize import Recipe
 from trtfuse.passes.varlen.remove_padding import CANNOT_PACK, CannotPack, Removal
 
+from ..errors import CheckFailed
+from ..files import PathLike
 from ..formats.interface import Interface
 from ..formats.metadata import Metadata
-from ..formats.report import KeptWide, Report
+from ..formats.profiles import ProfileSpec
+from ..formats.report import KeptWide, LeftOut, PassRecord, Quantization, Verification
 from ..onnx_model.light_model import LightModel
 from ..options import Origin
+from ..text.answers import Answers
 from ..text.spec import TextSpec
-from .pass_manager import PassManager
 from .samples import Feed
 
+# How TensorRT gets attention, from the fastest to the safest. All three compute the same, so they share one verified
+# graph. No CPU runtime knows the op for packed attention, and "as verified" has each mask expanded over the queries.
+EngineForm = Literal["packed attention", "key mask", "as verified"]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """The choices of one try. Two attempts are equal if they give the same graph and hold it to the same limit."""
+
+    varlen: str
+    precision: str
+    target: str
+    jit: bool
+    profiles: ProfileSpec
+    tolerance: float | None
+    skip: tuple[str, ...]
+    is_plain: bool = False  # the baseline for speed, which has no fusion
+    keep_fp32: tuple[str, ...]  # the user's patterns
+    found_fp32: tuple[str, ...] = ()  # the nodes that a search has added to those
+    quantize: str | None = None
+    awaits_8_bits: bool = False  # it is the float graph, which must pass before it is quantized
+    loss_limit: float | None = None  # what the plan for 8 bits aims for, after one that has failed verification
+
+    # How it is to go on
+    engines: tuple[str, ...] = field(default=(), compare=False)  # the one to build, and then those to fall back on
+    engine_form: EngineForm | None = field(default=None, compare=False)  # the best one to try, or None for no engine
+    fp32_search: Literal["full", "if promising", "off"] = field(default="full", compare=False)
+    is_rival: bool = field(default=False, compare=False)  # in a race, so its precision and padding must stay
+    dump: PathLike | None = field(default=None, compare=False)
+
+    # What led to it
+    unrounded: Verification | None = field(default=None, compare=False)  # of the float graph, if this is in 8 bits
+    precision_reason: str | None = field(default=None, compare=False)  # None if the user chose the precision
+    mismatches: tuple[CheckFailed, ...] = field(default=(), compare=False)  # of this graph, in half precision
+    failed_engines: tuple[tuple[str, str], ...] = field(default=(), compare=False)  # each with its error
+    fp16_failure: str | None = field(default=None, compare=False)
+    key_mask_failure: str | None = field(default=None, compare=False)
+    quantizers_failure: str | None = field(default=None, compare=False)
+    packing_failure: str | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Source:
     """The source model, and what fusing has found out about it. Verification needs nothing else."""
 
     model: LightModel
     earlier: Metadata | None  # if trtfuse itself wrote the source
+    origin: Origin | None
+    pooling: str | None
+    normalize: bool
     precision: str  # of most of its weights
     rounding: str  # the least precise type that it computes anything in
     signature: Signature
     shortest: int  # the shortest length that was probed
     token_outputs: dict[str, Tokens]  # the outputs that have a row for each token
-    samples: list[Feed]  # the user's own inputs
     text: TextSpec | None
     takes_pairs: bool  # whether it scores pairs of texts
-    sentences: list[Feed]  # the built-in text, if there is a tokenizer
+    answers: Answers | None  # those of the checkpoint's own library
+    samples_file: PathLike | None
+    samples: Sequence[Feed] = ()  # the user's own inputs
+    sentences: Sequence[Feed] = ()  # the built-in text, if there is a tokenizer
+    has_user_passes: bool
     notes: list[str]  # for the report
-
-    @property
-    def pooling(self) -> str | None:
-        return self.earlier.pooling if self.earlier else self.model.pooling
-
-    @property
-    def normalize(self) -> bool:
-        return self.earlier.normalize if self.earlier else self.model.normalize
-
-    @property
-    def origin(self) -> Origin | None:
-        return self.earlier.origin if self.earlier else self.model.origin
 
     @property
     def varlen(self) -> str:
         return self.earlier.varlen if self.earlier else "off"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Fused:
     """The graph with its fused ops. It is in fp32, and has the source's padding."""
 
     source: Source
     graph: Graph
-    passes: PassManager
     interface: Interface
+    profiles: ProfileSpec  # those that were asked for, fitted to the model's texts
     counts: dict[str, int]
-    packable: Removal | CannotPack | None  # whether the inputs can be packed. None if padding is removed already.
+    passes: list[PassRecord]
 
-    @property
-    def varlen_applies(self) -> bool:
-        return not isinstance(self.packable, CannotPack)
+
+@dataclass(frozen=True, kw_only=True)
+class Unpadded:
+    """The graph after padding removal, if there was to be any. It is still in fp32."""
+
+    source: Source
+    graph: Graph
+    interface: Interface
+    varlen: str
+    packable: Removal | CannotPack | None  # whether the inputs can be packed. None if the source has no padding left.
+    counts: dict[str, int]
+    passes: list[PassRecord]
 
     @property
     def obstacle(self) -> str | None:
         """Why the inputs cannot be packed, if they cannot."""
-        return None if self.varlen_applies else str(self.packable).removeprefix(CANNOT_PACK)
-
-    @property
-    def packs_by_default(self) -> bool:
-        """Whether varlen "auto" packs it. A model that mixes rows is never split or batched, so it gains little."""
-        return isinstance(self.packable, Removal) and not self.packable.mixes_rows
+        return str(self.packable).removeprefix(CANNOT_PACK) if isinstance(self.packable, CannotPack) else None
 
 
 @dataclass(frozen=True)
-class Unpadded:
-    """The graph after padding removal, if any was asked for."""
+class Ranges:
+    """What was measured for fp16."""
 
-    fused: Fused
-    varlen: str
-    interface: Interface
-
-
-class Peaks(NamedTuple):
-    """What was measured for fp16. With it, the same graph can be narrowed again without measuring."""
-
-    too_large: dict[str, float]  # by tensor name
-    measured_on: str | None  # None if nothing was measured
+    too_large: Mapping[str, float] = field(default_factory=dict)  # the peak of each tensor that fp16 cannot hold
+    measured_on: str | None = None  # None if nothing was measured
 
 
 @dataclass(frozen=True)
-class Narrowed:
-    """The graph in its final precision."""
+class EightBitPlan:
+    recipes: list[Recipe | None]  # for each of the `layer_projections`
+    left_out: list[LeftOut]
+    calibrated_on: str | None
+    loss: float  # on the calibration data
 
-    unpadded: Unpadded
+
+@dataclass(frozen=True)
+class PrecisionPlan:
+    """It names tensors and nodes, and so holds for any copy of the graph."""
+
     precision: str
-    kept_wide: list[KeptWide]
-    peaks: Peaks
+    keep_fp32: tuple[str, ...]  # patterns of nodes
+    ranges: Ranges
+    eight_bits: EightBitPlan | None
 
 
-@dataclass(frozen=True)
-class Compiled:
-    """The finished model, not yet verified."""
+@dataclass(frozen=True, kw_only=True)
+class Lowered:
+    """The finished model."""
 
     source: Source
     graph: Graph
-    model: LightModel
+    model: LightModel  # which ONNX Runtime runs
     metadata: Metadata
-    report: Report
-    peaks: Peaks
-    suits_packed_attention: bool  # whether `finish` would give another model with `packed_attention`
+    engine_form: EngineForm  # the best one that the attempt allows and the graph has
+    engine_model: LightModel  # in that form
+    engine_metadata: Metadata
+    passes: list[PassRecord]
+    casts: int  # of activations
+    kept_fp32: list[KeptWide]
+    quantization: Quantization | None

@@ -1,8 +1,8 @@
 """Optimization profiles: turn ranges of batch, length and tokens, or trtexec's shapes, into each input's shapes."""
 
+import copy
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from trtfuse.passes.ir.packing import MAX_SEQLEN
@@ -36,23 +36,6 @@ DEFAULT_BATCH = Range(1, 8, 32)
 def default_seq(longest: int | None) -> Range:
     most = min(512, longest or 512)
     return Range(1, min(128, most), most)
-
-
-def for_whole_texts(settings: Settings, limit: int | None) -> Settings:
-    """Fit the default profiles to a model that takes texts of up to `limit` tokens.
-
-    Unless the user gave lengths, a limit above the usual profile gets one of its own, with as many tokens, so that no
-    text is cut short. If the user gave no batch sizes either, an engine also gets profiles for many short texts.
-    """
-    usual, batches = default_seq(None), parse_ranges("batch", settings.batch) or [DEFAULT_BATCH]
-    if not limit or settings.seq or settings.tokens or settings.opt_shapes or len(batches) > 1:
-        return settings
-    settings = replace(settings, short_text_profiles=not settings.batch)
-    if limit <= usual.most:
-        return settings
-    limit = min(limit, LONGEST_BY_DEFAULT)
-    few = Range(1, 1, max(1, batches[0].most * usual.most // limit))
-    return replace(settings, batch=[batches[0], few], seq=[usual, Range(1, min(limit, 2 * usual.most), limit)])
 
 
 def parse_ranges(name: str, given: Ranges) -> list[Range]:
@@ -97,12 +80,50 @@ class ProfileSpec:
         if set(least) != set(most) or not set(least) <= set(usual):
             raise Error("give each input in all of minShapes, optShapes and maxShapes, or in optShapes alone")
         self.shapes = {name: [least.get(name, shape), shape, most.get(name, shape)] for name, shape in usual.items()}
-        self._short_text_profiles = settings.short_text_profiles
-        self._count = max(1, *map(len, self.ranges.values()))
+        self._short_text_profiles = False
         if self.ranges[TOKENS] and settings.varlen == "inside":
             raise Error("tokens applies only with varlen packed")
         if any(1 < len(ranges) < self._count for ranges in self.ranges.values()):
             raise Error(f"give batch, seq and tokens once for all profiles, or {self._count} times for one each")
+
+    @property
+    def _count(self) -> int:
+        return max(1, *map(len, self.ranges.values()))
+
+    def for_whole_texts(self, limit: int | None) -> "ProfileSpec":
+        """Fit the default profiles to a model that takes texts of up to `limit` tokens.
+
+        Unless the user gave lengths, a limit above the usual profile gets one of its own, with as many tokens, so that
+        no text is cut short. If the user gave no batch sizes either, an engine also gets profiles for many short texts.
+        """
+        if not limit or self.ranges["seq"] or self.ranges[TOKENS] or self.shapes or self._count > 1:
+            return self
+        fitted, usual = self._with_ranges(), default_seq(None)
+        if limit > usual.most:
+            limit = min(limit, LONGEST_BY_DEFAULT)
+            (batch,) = self.ranges["batch"] or [DEFAULT_BATCH]
+            few_rows = Range(1, 1, max(1, batch.most * usual.most // limit))
+            long_rows = Range(1, min(limit, 2 * usual.most), limit)
+            fitted = self._with_ranges(batch=[batch, few_rows], seq=[usual, long_rows])
+        fitted._short_text_profiles = not self.ranges["batch"]
+        return fitted
+
+    def for_a_server(self) -> "ProfileSpec":
+        """A server forms batches of any size, so every range starts at 1."""
+        batch, seq = ([given._replace(least=1) for given in self.ranges[axis]] for axis in ("batch", "seq"))
+        return self._with_ranges(batch=batch or [DEFAULT_BATCH], seq=seq)
+
+    def padded_like(self, packed: Sequence[Mapping[str, Range]]) -> "ProfileSpec":
+        """For padded inputs, the batch sizes and lengths that a packed engine's profiles have."""
+        batch, seq = ([axes[axis] for axes in packed] for axis in ("batch", "seq"))
+        padded = self._with_ranges(batch=batch, seq=seq, tokens=[])
+        padded.shapes = {}
+        return padded
+
+    def _with_ranges(self, **ranges: list[Range]) -> "ProfileSpec":
+        changed = copy.copy(self)
+        changed.ranges = self.ranges | ranges
+        return changed
 
     @property
     def longest(self) -> int:
@@ -152,8 +173,9 @@ class ProfileSpec:
     def ranges_to_verify(self, interface: Interface) -> list[dict[str, Range]]:
         """Each given profile's ranges, by axis. A graph that was given no lengths is verified up to its longest."""
         found = [axis_ranges(_shapes(axes, interface), interface) for axes in self._given(interface)]
-        for axes in found if interface.longest and not (self.ranges["seq"] or self.shapes) else ():
-            axes["seq"] = axes["seq"]._replace(most=interface.longest or 1)
+        if interface.longest and not (self.ranges["seq"] or self.shapes):
+            for axes in found:
+                axes["seq"] = axes["seq"]._replace(most=interface.longest)
         return found
 
     def _further_axis(self, axis: str, axes: Mapping[str, Range], interface: Interface) -> Range:

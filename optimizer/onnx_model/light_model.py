@@ -17,9 +17,6 @@ from trtfuse.passes.ir.serde import all_nodes, is_weight, subgraphs
 
 from ..errors import Error, Unsupported, one_line
 from ..files import PathLike, replacing, require_writable
-from ..options import Origin
-from ..text.answers import Answers
-from ..text.spec import TextSpec
 from .data_files import DataFiles
 from .wire import serialized
 
@@ -33,21 +30,6 @@ class LightModel:
     weights: dict[str, np.ndarray] = field(default_factory=dict)
     files: DataFiles | None = None  # that the weights may be mapped from
     empty_caches: list[str] = field(default_factory=list)  # the inputs that `with_empty_caches` took out
-    # What a source's repository adds. A result has its tokenizer and its pooling in its metadata.
-    text: TextSpec | None = None
-    answers: Answers | None = None
-    origin: Origin | None = None
-    pooling: str | None = None
-    normalize: bool = False
-    is_for_text: bool = False  # whether its profiles must cover the longest text
-    notes: list[str] = field(default_factory=list)  # for the report
-
-    @property
-    def default_length(self) -> int | None:
-        """The length that its texts need, if it is there to take text and its sizes are dynamic."""
-        dims = [dim for info in self.inputs for dim in info.type.tensor_type.shape.dim]
-        is_dynamic = not any(dim.dim_value > 0 for dim in dims[:2])
-        return self.text.max_length if self.text and self.is_for_text and is_dynamic else None
 
     @property
     def paths(self) -> list[Path]:

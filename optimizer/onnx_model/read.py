@@ -14,8 +14,8 @@ from .light_model import LightModel, lighten, stored_tensors
 from .validate import require_sane
 from .wire import IN_THE_MODEL, parse_lightly
 
-# A file, an onnx.ModelProto, a gs.Graph or a torch.onnx.ONNXProgram. `read_source` also takes a folder, a Hugging Face
-# id or a Result.
+# A file, an onnx.ModelProto, a gs.Graph or a torch.onnx.ONNXProgram. `resolve` also takes a folder, a Hugging Face id
+# or a Result.
 Model = Any
 
 _LOOKALIKES = {

@@ -1,1 +1,1 @@
-"""Work out how to quantize a fused graph: the scales, and the projections to leave out."""
+"""The stage Plan: which tensors stay in fp32, and how each projection goes into 8 bits."""

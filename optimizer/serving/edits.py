@@ -4,14 +4,16 @@ import hashlib
 import re
 from pathlib import Path
 
+from ..errors import Error
 from ..text_files import read_text
 
 _MARK = "# Written by trtfuse deploy"
 _HASH = re.compile(r"Hash: ([0-9a-f]{16})")
 
 
-class WouldLoseEdits(Exception):
-    """It is no `Error`, since after one of those `deploy` would try other settings."""
+def would_lose_edits(path: Path) -> Error:
+    advice = "move it away with its folder, deploy again, and repeat the edits"
+    return Error(f"{path} was edited, and this model needs another config; {advice}")
 
 
 def marked(config: str) -> str:
@@ -32,7 +34,7 @@ def keeps_edits(path: Path, new: str) -> bool:
     if not is_edited(path):
         return False
     if _parts(read_text(path))[0] != _parts(new)[0]:
-        raise WouldLoseEdits(path)
+        raise would_lose_edits(path)
     return True
 
 

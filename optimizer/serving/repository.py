@@ -10,23 +10,22 @@ from pathlib import Path
 
 from trtfuse.plugins.launch.gpu import gpu_arch
 
-from ..building.write import require_buildable, write_in_fastest_precision
-from ..defaults import read_with_defaults
+from ..driver.loop import open_source
+from ..driver.write import optimize_graph, require_buildable, write_engine
 from ..engine.toolchain import find_toolchain, parse_gpus, toolchain_that_runs
 from ..errors import Error, Unsupported
 from ..files import PathLike
 from ..formats.distributions import DISTRIBUTIONS, FULL, advice_for
 from ..formats.engine_metadata import read_metadata_file
-from ..formats.profiles import DEFAULT_BATCH, ProfileSpec
+from ..formats.metadata import Metadata, read_metadata
+from ..formats.profiles import ProfileSpec
 from ..formats.report import Report
-from ..onnx_model.light_model import LightModel
 from ..onnx_model.read import Model
-from ..optimizing.optimize import optimize_model
-from ..optimizing.varlen_fallback import packed_if_possible
 from ..options import Precision, Progress, Ranges, ServerBackend, Settings, UserPass, require_choice, silent
-from ..result import Result
+from ..result import Result, light_model
+from ..sources.bundle import Bundle
 from .config import INNER, batches, python_config, tensorrt_configs
-from .edits import WouldLoseEdits, is_edited, is_ours, keeps_edits, may_be_edited
+from .edits import is_edited, is_ours, keeps_edits, may_be_edited, would_lose_edits
 
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _ENTRY = (
@@ -96,8 +95,8 @@ def deploy(
     settings = Settings.from_arguments(locals(), varlen=default_varlen(backend) if varlen is None else varlen)
     if precision is not None:
         require_choice("precision", precision, Precision)
-    source, settings = read_with_defaults(model, settings)
-    return write_repository(source, output, name or default_name(model), backend or "python", settings)
+    bundle = open_source(model, settings)
+    return write_repository(bundle, output, name or default_name(model), backend or "python", settings)
 
 
 def default_varlen(backend: str | None) -> str:
@@ -112,44 +111,40 @@ def default_name(model: Model) -> str:
     return re.sub(r"[^\w.-]+", "_", stem, flags=re.ASCII).strip("_.-") or "model"
 
 
-def write_repository(source: LightModel, repository: PathLike, name: str, backend: str, settings: Settings) -> Result:
+def write_repository(bundle: Bundle, repository: PathLike, name: str, backend: str, settings: Settings) -> Result:
     root, ranges = Path(repository), ProfileSpec(settings).ranges
     is_engine = _gets_engine(backend, settings)
     if backend == "tensorrt":  # it has one profile, and so none for long texts
-        source = replace(source, is_for_text=False)
+        bundle = replace(bundle, is_for_text=False)
     if not _NAME.fullmatch(name):
         raise Error(f"name {name!r} must be letters, digits, '_', '.' and '-'")
     if any(len(given) > 1 for given in ranges.values()):
         raise Error("give batch and seq once: the server does not choose among profiles by a batch's lengths")
     for folder in (root / name, root / INNER.format(name)):
-        _require_ours(folder, source)
-    try:
-        result = packed_if_possible(
-            source, settings, functools.partial(_write_model, source, root, name, backend, is_engine)
-        )
-    except WouldLoseEdits as edited:
-        advice = "move it away with its folder, deploy again, and repeat the edits"
-        raise Error(f"{edited} was edited, and this model needs another config; {advice}") from None
+        _require_ours(folder, bundle)
+    result = _write_model(bundle, root, name, backend, is_engine, settings)
     result.report.notes += _server_notes(backend, result.report)
     return result
 
 
-def _write_model(
-    source: LightModel, root: Path, name: str, backend: str, is_engine: bool, settings: Settings
-) -> Result:
-    max_batch = next(iter(ProfileSpec(settings).ranges["batch"]), DEFAULT_BATCH).most
+def _write_model(bundle: Bundle, root: Path, name: str, backend: str, is_engine: bool, settings: Settings) -> Result:
+    profiles = ProfileSpec(settings).for_a_server()
+    max_batch = profiles.ranges["batch"][0].most
+    # The TensorRT backend cannot take every packed interface. With varlen auto, such a model keeps its padding.
+    check_interface = functools.partial(tensorrt_configs, name, max_batch=max_batch) if backend == "tensorrt" else None
     try:
         root.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".trtfuse-", dir=root) as temporary:
             version = Path(temporary, "version")
             if is_engine:
                 path = version / ("model.plan" if backend == "tensorrt" else "model.engine")
-                result = _write_engine(source, path, settings)
-                metadata = read_metadata_file(path).model
+                result = write_engine(bundle, path, settings, settings.precision or "auto", profiles, check_interface)
+                metadata: Metadata | None = read_metadata_file(path).model
             else:
-                path, optimized = version / "fused.onnx", optimize_model(source, settings)
-                result, metadata = optimized.result, optimized.metadata
+                path, result = version / "fused.onnx", optimize_graph(bundle, settings)
+                metadata = read_metadata(light_model(result).proto)
                 result.save(path)
+            assert metadata is not None
             if backend == "python":
                 (version / "model.py").write_text(_ENTRY)
                 configs = {name: python_config(name, metadata, max_batch, path.name, is_engine)}
@@ -176,20 +171,8 @@ def _gets_engine(backend: str, settings: Settings) -> bool:
             "the TensorRT backend needs an engine of full TensorRT, built on its GPU; use --backend python"
         )
     if toolchain is not None:
-        require_buildable(toolchain, settings.target)
+        require_buildable(toolchain, settings)
     return toolchain is not None
-
-
-def _write_engine(source: LightModel, path: Path, settings: Settings) -> Result:
-    ranges = ProfileSpec(settings).ranges
-    settings = replace(
-        settings,
-        precision=settings.precision or "auto",
-        # The server forms batches of any size, so every range starts at 1.
-        batch=[given._replace(least=1) for given in ranges["batch"]] or [DEFAULT_BATCH],
-        seq=[given._replace(least=1) for given in ranges["seq"]],
-    )
-    return write_in_fastest_precision(source, path, settings)
 
 
 def _within_servers_limit(max_batch: int, report: Report) -> int:
@@ -226,8 +209,8 @@ def _server_notes(backend: str, report: Report) -> list[str]:
     return notes + leaks
 
 
-def _require_ours(folder: Path, source: LightModel) -> None:
-    if any(path.resolve().is_relative_to((folder / "1").resolve()) for path in source.paths):
+def _require_ours(folder: Path, bundle: Bundle) -> None:
+    if any(path.resolve().is_relative_to((folder / "1").resolve()) for path in bundle.model.paths):
         raise Error(f"the model lies in {folder / '1'}, which would be replaced; move it, or choose another --name")
     if not is_ours(folder / _CONFIG) and any((folder / part).exists() for part in _OURS):
         raise Error(f"{folder} holds a model that trtfuse did not write; choose another --name")
@@ -239,7 +222,7 @@ def _install(temporary: Path, root: Path, configs: dict[str, str], stale: str) -
     notes = []
     if stale not in configs and (root / stale / _CONFIG).exists():
         if is_edited(root / stale / _CONFIG):
-            raise WouldLoseEdits(root / stale / _CONFIG)
+            raise would_lose_edits(root / stale / _CONFIG)
         moves.append((root / stale, temporary / "stale"))
     for index, (name, text) in enumerate(configs.items()):
         config, new = root / name / _CONFIG, {"1": temporary / ("version" if index == 0 else f"empty{index}")}

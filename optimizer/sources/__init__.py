@@ -1,1 +1,1 @@
-"""Models on the Hugging Face hub or in a folder: their ONNX file or its export, their tokenizer and their pooling."""
+"""The stages Resolve and Read: folders, the Hugging Face hub, exports and tokenizers."""

@@ -8,12 +8,12 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 
 from ..errors import Error, Unsupported
 from ..text.spec import TextSpec
+from ..text.special_tokens import add_start_and_end
 from ..text.tokenizing import parse_tokenizer
 from ..text_files import read_text
 from .configs import tokenizer_config, transformer_of
 from .layout import purpose_of
 from .repository import Repository
-from .special_tokens import add_start_and_end
 from .text_settings import stated_limit, with_pipeline_settings
 
 # They concern decoding or saving, or record the arguments of an earlier call.

@@ -31,17 +31,6 @@ _SLACK = 2  # times a known loss. Two roundings of the same values differ by up 
 _COARSEST_SOURCE = (2 - 2 * MIN_COSINE) ** 0.5  # the loss at the lowest cosine that any verification accepts
 
 
-def verify_any(
-    reference: Reference, subject: Subject, result: LightModel | None, tolerance: float | None
-) -> Verification:
-    """Verify a finished engine or file in the way that suits it. `result` is its graph, where that is known."""
-    if Quantizers(reference.source.model).nodes:
-        return verify_quantized_source(reference, subject, result, tolerance)
-    if subject.metadata.quantize:
-        return verify_quantized(reference, subject, tolerance)
-    return verify_result(reference, subject, tolerance)
-
-
 def verify_quantized(reference: Reference, subject: Subject, tolerance: float | None) -> Verification:
     """The second step, for a result of `--quantize` and its float source."""
     measured, limit = _Measured(reference, subject), tolerance or LIMIT

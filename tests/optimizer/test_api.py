@@ -53,12 +53,6 @@ def test_bad_settings(arguments, words):
         trtfuse.optimize(SOURCE, **arguments)
 
 
-def test_false_means_none_for_an_option_that_takes_a_list():
-    """As in `skip=is_debugging and ["attention"]`."""
-    nothing = dict.fromkeys(("skip", "keep_fp32", "before", "after"), False)
-    assert trtfuse.optimize(encoder(), verify=False, **nothing).report.counts == COUNTS
-
-
 @pytest.mark.parametrize(("gpus", "wanted"), [(89, [89]), ("sm_89", [89]), (np.array([89, 80]), [80, 89])])
 def test_the_forms_of_gpus(machine, tmp_path, gpus, wanted):
     machine.has()

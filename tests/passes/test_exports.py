@@ -9,7 +9,7 @@ from tests.support import DATA
 from tests.support.compare import assert_close, run
 from tests.support.sentences import measure
 from trtfuse.models import MODELS
-from trtfuse.sources.named import locate
+from trtfuse.sources.read import locate
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -12,13 +12,15 @@ from trtfuse.plugins.launch.gpu import gpu_arch, require_gpu
 from ...errors import Error, Unsupported
 from ...formats.engine_metadata import metadata_path, read_metadata_file
 from ...formats.interface import Interface, declared
-from ...formats.metadata import Metadata, read_metadata
+from ...formats.metadata import Metadata
 from ...formats.text_inputs import with_inputs
 from ...onnx_model.cpu_runner import has_onnxruntime
 from ...onnx_model.light_model import LightModel
 from ...onnx_model.read import Model
 from ...options import Runtime, require_choice
-from ...result import Result, read_source
+from ...result import Result
+from ...sources.bundle import Bundle
+from ...sources.read import read_to_run
 from .base import Backend
 from .ort import ExactGraph, OnnxRuntime
 
@@ -48,10 +50,10 @@ def open_backend(
         from .trt import Engine
 
         return Engine(result, device or 0)
-    model = read_source(result)
+    bundle = read_to_run(result)
     if runtime == "tensorrt":
         raise Error("runtime tensorrt runs an engine, and this is an ONNX model; `trtfuse build` makes one")
-    metadata = read_metadata(model.proto) or _as_declared(model)
+    model, metadata = bundle.model, bundle.earlier or _as_declared(bundle)
     if runtime == "kernels":
         return _kernels(model, metadata, device)
     if exact or not has_onnxruntime():
@@ -112,11 +114,12 @@ def _is_engine(result: Model) -> bool:
     return start in _ENGINE_MARKS or (Path(result).suffix.lower() != ".onnx" and metadata_path(result).exists())
 
 
-def _as_declared(model: LightModel) -> Metadata:
+def _as_declared(bundle: Bundle) -> Metadata:
     """Metadata for a model that trtfuse did not write, from what the file declares."""
+    model = bundle.model
     is_half = any(weight.dtype.name == "float16" for weight in model.weights.values())
     interface = Interface(declared(model.inputs), declared(model.proto.graph.output))
     text = None
     with contextlib.suppress(Unsupported):
-        text = model.text and with_inputs(model.text, interface.inputs, [])
+        text = bundle.text and with_inputs(bundle.text, interface.inputs, [])
     return Metadata.of_source("fp16" if is_half else "fp32", interface, text)

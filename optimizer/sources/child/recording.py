@@ -13,12 +13,12 @@ from ...errors import Error, one_line
 from ...text.answers import Answers, Example, other_tokens
 from ...text.sentences import SENTENCES
 from ...text.spec import Chat, TextSpec
+from ...text.special_tokens import add_start_and_end
 from ...text.tokenizing import Tokenizer
 from ..configs import tokenizer_config, transformer_config
 from ..job import Findings
 from ..layout import purpose_of
 from ..repository import Repository
-from ..special_tokens import add_start_and_end
 from ..text_settings import stated_limit, with_pipeline_settings
 from .loading import Loaded, load_tokenizer, require_vocabulary
 

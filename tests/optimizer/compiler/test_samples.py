@@ -3,9 +3,9 @@ import pytest
 
 import trtfuse
 from tests.support.repositories import ids_of, repository
-from trtfuse.compiler.pipeline import fuse
+from trtfuse.compiler.fuse import fuse
 from trtfuse.options import Settings
-from trtfuse.result import read_source
+from trtfuse.sources.read import read_to_run
 
 LINES = ["w9 é w8", "雨 🙂", "w30"]
 
@@ -16,7 +16,7 @@ LINES = ["w9 é w8", "雨 🙂", "w30"]
 )
 def test_a_text_file_as_editors_save_it(tmp_path, encoding, newline, end):
     (tmp_path / "s.txt").write_bytes((newline.join(LINES) + end).encode(encoding))
-    (batch,) = fuse(read_source(repository(tmp_path)), Settings(samples=tmp_path / "s.txt")).source.samples
+    (batch,) = fuse(read_to_run(repository(tmp_path)), Settings(samples=tmp_path / "s.txt")).source.samples
     rows = [ids[mask == 1].tolist() for ids, mask in zip(batch["input_ids"], batch["attention_mask"])]
     assert rows == [ids_of(line) for line in LINES]
 
@@ -24,7 +24,7 @@ def test_a_text_file_as_editors_save_it(tmp_path, encoding, newline, end):
 def test_a_tab_separates_a_rerankers_pair(tmp_path):
     (tmp_path / "s.tsv").write_text("w9\tw8 w7\n")
     (batch,) = fuse(
-        read_source(repository(tmp_path, head="first")), Settings(samples=tmp_path / "s.tsv")
+        read_to_run(repository(tmp_path, head="first")), Settings(samples=tmp_path / "s.tsv")
     ).source.samples
     assert np.array_equal(batch["input_ids"], [[2, 9, 3, 8, 7, 3]])
 

@@ -15,10 +15,10 @@ import pytest
 import trtfuse
 from tests.support.compare import graph, ops
 from tests.support.encoders import encoder
-from trtfuse.building import candidates
-from trtfuse.compiler.pipeline import compile_model
+from trtfuse.driver import engines
+from trtfuse.driver.candidates import NATIVE, PACKED_ATTENTION
+from trtfuse.driver.loop import Compilation, open_source
 from trtfuse.engine import builder, builder_process
-from trtfuse.onnx_model.read import read_model
 from trtfuse.options import Settings
 
 trt = pytest.importorskip("tensorrt_rtx")
@@ -92,11 +92,12 @@ def test_fp32_is_not_tf32(tmp_path, monkeypatch):
 
 def test_nvidias_parser_reads_packed_attention():
     """TensorRT-RTX has no kernel for it, so this is as far as it goes without full TensorRT."""
-    settings = Settings(precision="fp16", varlen="packed", target="native")
-    compiled = compile_model(read_model(encoder(band="causal")), settings, packed_attention=True)
+    settings = Settings(varlen="packed", verify=False)
+    compilation = Compilation(open_source(encoder(band="causal"), settings), settings)
+    lowered = compilation.first_that_passes(compilation.first_attempt("fp16", [PACKED_ATTENTION, NATIVE])).lowered
     logger = trt.Logger(trt.Logger.ERROR)
     network = trt.Builder(logger).create_network(0)
-    assert trt.OnnxParser(network, logger).parse(compiled.model.whole().SerializeToString())
+    assert trt.OnnxParser(network, logger).parse(lowered.engine_model.whole().SerializeToString())
     assert [layer.type.name for layer in network].count("ATTENTION_OUTPUT") == 1
 
 
@@ -147,13 +148,13 @@ def test_an_input_that_tensorrt_ignores_fails_the_build(cli, source, tmp_path, m
         }}""",
         opset=24,
     )
-    run_builder = candidates.run_builder
+    run_builder = engines.run_builder
 
     def with_that_graph(model, job, *others):
         model.proto, model.weights = ignored, {}
         return run_builder(model, replace(job, profiles=[]), *others)
 
-    monkeypatch.setattr(candidates, "run_builder", with_that_graph)
+    monkeypatch.setattr(engines, "run_builder", with_that_graph)
     outcome = cli("build", source, "-o", "e", "--precision", "fp32", "--no-verify", *ONE_GPU)
     assert outcome.is_refusal("ignores input 'n'", status=3)
     assert names(tmp_path) == ["model.onnx"]

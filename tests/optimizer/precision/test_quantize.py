@@ -11,7 +11,7 @@ from tests.support.compare import X, graph, run
 from tests.support.encoders import draw, encoder, feed
 from tests.support.quantized import loss, products, with_scaled
 from tests.support.repositories import TEXTS, mean_embeddings, repository
-from trtfuse.precision.planning import worst_few
+from trtfuse.precision.eight_bits import projections_to_leave_out
 from trtfuse.verification.loss import Limit, Loss, LossMeter
 
 SOURCE = encoder(layers=2)
@@ -92,13 +92,13 @@ def test_the_worst_are_left_out_until_the_limit_is_met():
     def loss_with(quantized):
         return np.linalg.norm([errors[index] for index in quantized])
 
-    shares = worst_few(dict.fromkeys(errors, 100), loss_with, 0.1, lambda *_: None)
+    shares = projections_to_leave_out(dict.fromkeys(errors, 100), loss_with, 0.1, lambda *_: None)
     assert shares == {3: pytest.approx(0.68, abs=0.01), 7: pytest.approx(0.30, abs=0.01)}
-    assert len(worst_few(dict.fromkeys(errors, 100), loss_with, 1e-3, lambda *_: None)) == 10
-    assert worst_few(dict.fromkeys(errors, 100), loss_with, 0.9, lambda *_: None) == {}
+    assert len(projections_to_leave_out(dict.fromkeys(errors, 100), loss_with, 1e-3, lambda *_: None)) == 10
+    assert projections_to_leave_out(dict.fromkeys(errors, 100), loss_with, 0.9, lambda *_: None) == {}
     loss = loss_with(errors)
-    assert worst_few(dict.fromkeys(errors, 100), loss_with, loss / 0.59, lambda *_: None) == {}
-    assert list(worst_few(dict.fromkeys(errors, 100), loss_with, loss / 0.61, lambda *_: None)) == [3]
+    assert projections_to_leave_out(dict.fromkeys(errors, 100), loss_with, loss / 0.59, lambda *_: None) == {}
+    assert list(projections_to_leave_out(dict.fromkeys(errors, 100), loss_with, loss / 0.61, lambda *_: None)) == [3]
 
 
 def test_more_is_left_out_if_other_inputs_lose_more_than_calibration_did(tmp_path):

@@ -12,7 +12,7 @@ from tests.support.compare import assert_close, run
 from tests.support.repositories import TEXTS, WORDS, add_modules, tokenizer, write_json
 from trtfuse.onnx_model.read import read_model
 from trtfuse.sources import exports, pooling_modules
-from trtfuse.sources.named import locate
+from trtfuse.sources.read import locate
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -20,7 +20,7 @@ from tests.support.repositories import (
     write_json,
 )
 from trtfuse.sources import exports
-from trtfuse.sources.special_tokens import add_start_and_end
+from trtfuse.text.special_tokens import add_start_and_end
 
 MEAN = "Pooling", {"pooling_mode": "mean"}
 PAIRS = [("w9", "w8"), ("w7 w20", "w11")]

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from tests.support.compare import graph, run
-from trtfuse.compiler.pipeline import fuse
+from trtfuse.compiler.fuse import fuse
 from trtfuse.options import Settings
 from trtfuse.passes.analysis.padding_reach import free_axes
 from trtfuse.passes.ir.symbolic.polynomial import Polynomial, Symbol, flatten, unflatten
-from trtfuse.result import read_source
+from trtfuse.sources.read import read_to_run
 
 BATCH, SEQ = (Polynomial.of(Symbol(name, None)) for name in ("batch", "seq"))
 ROW, COLUMN = Polynomial.of(Symbol("row", BATCH)), Polynomial.of(Symbol("column", SEQ))
@@ -71,4 +71,4 @@ def test_rows_are_called_independent_only_if_they_are(body):
     x = np.random.default_rng(0).normal(size=(4, 6, 4)).astype("f")
     alone = np.concatenate([run(source, {"x": row[None]})["y"] for row in x])
     assert np.allclose(alone, run(source, {"x": x})["y"], atol=1e-6) == BODIES[body]
-    assert ("batch" in free_axes(fuse(read_source(source), Settings()).graph)[0]) == BODIES[body]
+    assert ("batch" in free_axes(fuse(read_to_run(source), Settings()).graph)[0]) == BODIES[body]

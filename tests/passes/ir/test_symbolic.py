@@ -8,12 +8,12 @@ import pytest
 
 from tests.support.compare import graph, run
 from trtfuse.onnx_model.normalize import import_graph
+from trtfuse.onnx_model.read import read_model
 from trtfuse.passes.analysis.probe_setup import set_up_probes
 from trtfuse.passes.ir.graph import Graph
 from trtfuse.passes.ir.signature import BATCH, SEQ
 from trtfuse.passes.ir.symbolic.polynomial import Polynomial
 from trtfuse.passes.ir.symbolic.sizes import Arithmetic, Excess, Prover, Quotient, Unknown, axis_size
-from trtfuse.result import read_source
 
 B, S = axis_size(BATCH), axis_size(SEQ)
 CONSTANTS = {
@@ -37,7 +37,7 @@ def value_at(size, axes):
 def inferred(body, **weights):
     source = graph(f"(float[batch, seq, 4] x) => (float[] y) {{{SIZES} {body}}}", **CONSTANTS, **weights)
     source.graph.output[0].type.tensor_type.ClearField("shape")
-    model = Graph(import_graph(read_source(source)))
+    model = Graph(import_graph(read_model(source)))
     set_up_probes(model)
     return source, model, model.shape(model.outputs[0])
 

@@ -9,9 +9,9 @@ from onnx.reference import ReferenceEvaluator
 import trtfuse
 from tests.support.compare import assert_close, graph, ops, run
 from tests.support.encoders import encoder, feed
-from trtfuse.compiler import fp16_overflow
 from trtfuse.onnx_model.cpu_runner import GraphRunner
 from trtfuse.onnx_model.read import read_model
+from trtfuse.precision import ranges
 
 
 def rounded(model, inputs):
@@ -63,7 +63,7 @@ def test_only_what_would_overflow_stays_in_fp32(prenorm, target):
     result, (inputs, real) = trtfuse.optimize(source, "fp16", target=target), feed(source)
     names = {name for node in source.graph.node for name in node.output}
     assert len(result.report.kept_fp32) == 2 + 2 * prenorm  # each FFN's output, and the stream after the first
-    assert all(kept.tensor in names and kept.peak > fp16_overflow.LIMIT for kept in result.report.kept_fp32)
+    assert all(kept.tensor in names and kept.peak > ranges.LIMIT for kept in result.report.kept_fp32)
     weights = [tensor.data_type for tensor in result.model.graph.initializer if len(tensor.dims) == 2]
     assert weights.count(onnx.TensorProto.FLOAT) == 2
     assert_close(rounded(result.model, inputs)[real], run(source, inputs)["states"][real], 1e-2)

@@ -32,7 +32,7 @@ class Machine:
         self.clock, self.seconds = 0.0, {}  # a run of each candidate takes this long
         monkeypatch.setattr("cuda.bindings.driver", Bindings(real, self.driver))
         monkeypatch.setattr(gpu, "_find_gpus", lambda: [gpu.Gpu(f"a stand-in sm_{a}", a) for a in self.archs])
-        monkeypatch.setattr("trtfuse.building.candidates.run_builder", self._build)
+        monkeypatch.setattr("trtfuse.driver.engines.run_builder", self._build)
         monkeypatch.setattr("trtfuse.verification.engine_trials.Worker", _InProcess)
         monkeypatch.setattr("trtfuse.timing.time", SimpleNamespace(perf_counter=lambda: self.clock))
         _forget_the_driver()

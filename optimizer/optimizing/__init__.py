@@ -1,1 +1,0 @@
-"""Compile a model, and verify the compiled graph against it on the CPU."""

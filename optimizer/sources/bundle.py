@@ -1,0 +1,37 @@
+"""`Bundle`: a source's graph, with all that its repository or its metadata adds to it."""
+
+from dataclasses import dataclass
+
+from ..errors import Error
+from ..formats.metadata import Metadata
+from ..onnx_model.light_model import LightModel
+from ..options import Origin
+from ..text.answers import Answers
+from ..text.spec import TextSpec
+from .repository import Repository
+
+PUBLISHED = "published"  # as a pooling: the checkpoint's own modules if it lists any, and else none
+
+
+@dataclass(frozen=True)
+class Bundle:
+    model: LightModel
+    earlier: Metadata | None = None  # if trtfuse itself wrote the model
+    origin: Origin | None = None
+    is_checkpoint: bool = False  # a folder or a Hugging Face id with a tokenizer
+
+    text: TextSpec | None = None
+    text_fault: str | None = None  # why its tokenizer cannot be used
+    answers: Answers | None = None  # those of the checkpoint's own library
+    # Whether the default profiles must cover its longest text. None: only if the graph gives one answer for each text.
+    is_for_text: bool | None = None
+
+    modules: Repository | None = None  # has the modules.json of what follows the graph
+    pooling: str | None = None  # the head that the graph has been given
+    normalize: bool = False
+
+    notes: tuple[str, ...] = ()  # for the report
+
+    def require_padding(self) -> None:
+        if self.earlier and self.earlier.varlen != "off":
+            raise Error("this model has had its padding removed already; give its source")
