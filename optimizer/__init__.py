@@ -7,7 +7,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from .errors import BuildFailed, CheckFailed, Error, InvalidInput, Unsupported
+from .errors import BuildFailed, CheckFailed, Error, InvalidInput, RunFailed, Unsupported
 
 if TYPE_CHECKING:
     from trtfuse.plugins.register import register_plugins
@@ -26,6 +26,7 @@ __all__ = [
     "InvalidInput",
     "Report",
     "Result",
+    "RunFailed",
     "Session",
     "Unsupported",
     "build",

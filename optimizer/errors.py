@@ -30,6 +30,10 @@ class BuildFailed(Error):
     exit_status = 3
 
 
+class RunFailed(Error):
+    """The runtime refused the model or these inputs. The message is the runtime's own."""
+
+
 class DeviceFault(Error):
     """The GPU has failed in a way that leaves CUDA unusable until the process is started again."""
 

@@ -14,12 +14,11 @@ from ..compiler.stages import Attempt, Lowered, Source
 from ..engine.builder import Job, describe_engine, run_builder
 from ..engine.toolchain import Toolchain
 from ..engine.turing import require_fit_for_turing
-from ..errors import BuildFailed, CheckFailed, Unsupported
+from ..errors import BuildFailed, CheckFailed, RunFailed, Unsupported
 from ..files import json_bytes
 from ..formats.distributions import DISTRIBUTIONS, RTX
 from ..formats.engine_metadata import EngineMetadata, metadata_path
 from ..formats.report import Verification
-from ..onnx_model.cpu_runner import RunFailed
 from ..onnx_model.light_model import LightModel
 from ..onnx_model.quantizers import Quantizers, integer_op, uses_fp8
 from ..options import Settings

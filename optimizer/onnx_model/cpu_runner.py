@@ -13,17 +13,13 @@ from onnx import helper
 from trtfuse.passes.ir.evaluate import evaluator
 from trtfuse.passes.ir.serde import HALF_TYPES
 
-from ..errors import Error, one_line
+from ..errors import RunFailed, one_line
 from .cores import usable_cores
 from .half_emulation import can_emulate, in_fp32, widened
 from .light_model import LightModel
 from .normalize import name_nodes, sort_nodes
 
 Arrays = Mapping[str, np.ndarray]
-
-
-class RunFailed(Error):
-    """The runtime refused the model or these inputs. The message is the runtime's own."""
 
 
 def has_onnxruntime() -> bool:

@@ -10,9 +10,8 @@ from trtfuse.passes.lower.quantize import Recipe, layer_projections
 
 from ..compiler.node_patterns import nodes_matching
 from ..compiler.stages import EightBitPlan, Unpadded
-from ..errors import Unsupported
+from ..errors import RunFailed, Unsupported
 from ..formats.report import LeftOut
-from ..onnx_model.cpu_runner import RunFailed
 from ..options import Progress
 from ..verification.compare import in_results_form
 from ..verification.loss import LIMIT, LossMeter

@@ -15,7 +15,8 @@ from trtfuse.plugins.ops.catalog import fused_op
 
 from ..compiler.emit import export_taps
 from ..compiler.stages import Ranges, Unpadded
-from ..onnx_model.cpu_runner import Arrays, GraphRunner, RunFailed
+from ..errors import RunFailed
+from ..onnx_model.cpu_runner import Arrays, GraphRunner
 from ..onnx_model.light_model import LightModel
 
 logger = logging.getLogger(__name__)

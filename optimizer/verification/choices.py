@@ -15,7 +15,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from trtfuse.passes.ir.serde import captured
 
-from ..onnx_model.cpu_runner import Arrays, GraphRunner, RunFailed
+from ..errors import RunFailed
+from ..onnx_model.cpu_runner import Arrays, GraphRunner
 from ..onnx_model.light_model import LightModel
 from .tolerance import value_range
 

@@ -13,12 +13,12 @@ from trtfuse.passes.ir.signature import BATCH, LONGEST_RUN, SEQ
 
 from ..compiler.samples import Feed
 from ..compiler.stages import Source
-from ..errors import CheckFailed, Error, Unsupported
+from ..errors import CheckFailed, Error, RunFailed, Unsupported
 from ..formats.interface import Interface
 from ..formats.metadata import Metadata
 from ..formats.profiles import Profile, axis_ranges, trial_sizes
 from ..formats.report import Verification
-from ..onnx_model.cpu_runner import Arrays, RunFailed, has_onnxruntime
+from ..onnx_model.cpu_runner import Arrays, has_onnxruntime
 from ..onnx_model.light_model import LightModel
 from ..runtime.backends.ort import OnnxRuntime
 from .divergence import first_divergence

@@ -6,7 +6,8 @@ import onnx_graphsurgeon as gs
 from trtfuse.passes.ir.graph import Graph
 
 from ..compiler.emit import export_taps
-from ..onnx_model.cpu_runner import GraphRunner, RunFailed
+from ..errors import RunFailed
+from ..onnx_model.cpu_runner import GraphRunner
 from .outputs import Expected
 from .tolerance import distance
 

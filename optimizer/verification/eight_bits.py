@@ -12,9 +12,9 @@ import numpy as np
 
 from trtfuse.passes.lower.precision import DTYPES
 
-from ..errors import CheckFailed
+from ..errors import CheckFailed, RunFailed
 from ..formats.report import EightBitCheck, Verification
-from ..onnx_model.cpu_runner import GraphRunner, RunFailed
+from ..onnx_model.cpu_runner import GraphRunner
 from ..onnx_model.light_model import LightModel
 from ..onnx_model.quantizers import Quantizers, integer_op
 from .compare import Subject, compared_up_to, limit_for, nothing_to_compare, runs, verify_result

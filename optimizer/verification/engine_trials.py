@@ -12,10 +12,10 @@ from typing import Any
 
 from trtfuse.passes.ir.packing import CU_SEQLENS
 
-from ..errors import CheckFailed, Error, Unsupported
+from ..errors import CheckFailed, Error, RunFailed, Unsupported
 from ..files import PathLike
 from ..formats.report import Verification
-from ..onnx_model.cpu_runner import Arrays, RunFailed
+from ..onnx_model.cpu_runner import Arrays
 from ..processes import Worker, child_command
 from ..runtime.backends.base import Backend
 from ..runtime.backends.trt import Engine, Specialization

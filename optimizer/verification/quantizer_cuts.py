@@ -10,7 +10,8 @@ from onnx import TensorProto, helper
 from trtfuse.passes.ir.graph import Graph
 
 from ..compiler.emit import export_taps
-from ..onnx_model.cpu_runner import Arrays, GraphRunner, RunFailed
+from ..errors import RunFailed
+from ..onnx_model.cpu_runner import Arrays, GraphRunner
 from ..onnx_model.light_model import LightModel
 from .tolerance import TOLERANCE, distance
 

@@ -18,8 +18,8 @@ from trtfuse.passes.ir.signature import BATCH, SEQ, Padding
 
 from ..compiler.samples import Feed
 from ..compiler.stages import Source
-from ..errors import Error
-from ..onnx_model.cpu_runner import Arrays, GraphRunner, RunFailed
+from ..errors import Error, RunFailed
+from ..onnx_model.cpu_runner import Arrays, GraphRunner
 from ..onnx_model.light_model import LightModel
 from .choices import Ties, choices_of
 from .tolerance import FILL, TOLERANCE, distance

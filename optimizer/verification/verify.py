@@ -4,9 +4,9 @@ import contextlib
 from dataclasses import replace
 
 from ..compiler.stages import Attempt, Lowered, Source
-from ..errors import CheckFailed
+from ..errors import CheckFailed, RunFailed
 from ..formats.report import Verification
-from ..onnx_model.cpu_runner import GraphRunner, RunFailed
+from ..onnx_model.cpu_runner import GraphRunner
 from ..onnx_model.light_model import LightModel
 from ..onnx_model.quantizers import Quantizers
 from ..runtime.backends.ort import ExactGraph

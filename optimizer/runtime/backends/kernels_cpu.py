@@ -10,9 +10,9 @@ from trtfuse.passes.ir.serde import CAPTURES
 from trtfuse.plugins.launch.interpreter import interpret
 from trtfuse.plugins.ops.base import PluginOp
 
-from ...errors import Unsupported, one_line
+from ...errors import RunFailed, Unsupported, one_line
 from ...formats.metadata import Metadata
-from ...onnx_model.cpu_runner import Arrays, RunFailed
+from ...onnx_model.cpu_runner import Arrays
 from ...onnx_model.half_emulation import widened
 from ...onnx_model.light_model import LightModel
 from ...onnx_model.normalize import import_graph

@@ -12,10 +12,10 @@ from onnx import helper
 from trtfuse.passes.ir.serde import all_nodes
 from trtfuse.plugins.launch.gpu import gpu_arch
 
-from ...errors import one_line
+from ...errors import RunFailed, one_line
 from ...formats.metadata import Metadata, require_in_graph
 from ...onnx_model.cores import usable_cores
-from ...onnx_model.cpu_runner import Arrays, GraphRunner, RunFailed, onnxruntime_session, session_options
+from ...onnx_model.cpu_runner import Arrays, GraphRunner, onnxruntime_session, session_options
 from ...onnx_model.half_emulation import can_emulate, in_fp32, widened
 from ...onnx_model.light_model import LightModel
 from ...onnx_model.quantizers import uses_fp8

@@ -15,8 +15,7 @@ import numpy as np
 from trtfuse.plugins.launch.driver import bindings, cuda
 from trtfuse.plugins.register import take_plugin_failures
 
-from ...errors import Unsupported, one_line
-from ...onnx_model.cpu_runner import RunFailed
+from ...errors import RunFailed, Unsupported, one_line
 from .trt_memory import Layout, Shape
 
 MAX_GRAPHS = 64

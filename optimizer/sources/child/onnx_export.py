@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from onnx import helper
 
-from ...onnx_model.cpu_runner import GraphRunner, RunFailed
+from ...errors import RunFailed
+from ...onnx_model.cpu_runner import GraphRunner
 from ...onnx_model.light_model import LightModel
 from ...onnx_model.read import read_model
 from .loading import Loaded

@@ -15,7 +15,7 @@ import trtfuse
 from tests.support.compare import assert_close, run
 from tests.support.encoders import encoder, feed
 from tests.support.examples import INPUTS, SOURCE, WANT
-from trtfuse.onnx_model.cpu_runner import RunFailed
+from trtfuse.errors import RunFailed
 from trtfuse.passes.analysis.row_indices import Rows
 from trtfuse.runtime.backends import open_backend
 from trtfuse.serving.batching import answer

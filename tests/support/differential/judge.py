@@ -9,8 +9,7 @@ import numpy as np
 
 import trtfuse
 from tests.support.compare import run
-from trtfuse.errors import one_line
-from trtfuse.onnx_model.cpu_runner import RunFailed
+from trtfuse.errors import RunFailed, one_line
 
 from .models import BATCHES, LONGEST, RandomModel
 
