@@ -4,11 +4,13 @@ Triton chooses between interpreting and compiling when it is imported, so the in
 """
 
 import atexit
+import dataclasses
 import functools
 import importlib.util
 import os
 import threading
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import ml_dtypes
@@ -58,6 +60,7 @@ def _run(op: PluginOp, arrays: list[np.ndarray], results: list[Operand], launch:
     from ..kernels import find_kernel
 
     _round_to_nearest()
+    _skip_idle_work()
 
     def pointer(array: np.ndarray) -> Any:  # the interpreter's own way to a pointer needs PyTorch
         kind = tl.str_to_ty(f"*{triton_type(array.dtype.name)}", None)
@@ -90,3 +93,24 @@ def _round_to_nearest() -> None:
         return convert(data, source, target, mode)
 
     interpreter._convert_float = rounded
+
+
+@functools.cache
+def _skip_idle_work() -> None:
+    """Turn off two steps of the interpreter that change no result and take most of its time."""
+    from triton.runtime import interpreter
+
+    # It tests each integer operation for overflow, and then drops the answer, since its `debug` option is off.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+    # It swaps NumPy versions into `triton.language` at every call of a jit function, and undoes that after a launch.
+    # This process only interprets, so they can stay.
+    patch_language = interpreter._patch_lang
+
+    @functools.cache
+    def patch_for_good(function: Any) -> SimpleNamespace:
+        patch_language(function)
+        return SimpleNamespace(restore=lambda: None)
+
+    interpreter._patch_lang = patch_for_good
