@@ -11,12 +11,18 @@ import trtfuse
 from tests.support.encoders import feed
 
 
-def run(model, inputs):
+def runner(model):
+    """A function from inputs to named outputs. Loading a model takes longer than running it."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    return dict(zip((output.name for output in session.get_outputs()), session.run(None, inputs)))
+    names = [output.name for output in session.get_outputs()]
+    return lambda inputs: dict(zip(names, session.run(None, inputs)))
+
+
+def run(model, inputs):
+    return runner(model)(inputs)
 
 
 def ops(model):
@@ -53,9 +59,10 @@ def packed(inputs, real):
 
 
 def assert_same_encoder(source, result, varlen="off", tolerance=1e-4):
+    run_source, run_result = runner(source), runner(result)
     for padding in ("right",) if varlen == "packed" else ("right", "left", "holes"):
         inputs, real = feed(source, (5, 2, 14), 15, padding)
-        want, got = run(source, inputs), run(result, packed(inputs, real) if varlen == "packed" else inputs)
+        want, got = run_source(inputs), run_result(packed(inputs, real) if varlen == "packed" else inputs)
         assert list(got) == list(want)
         for name, value in want.items():
             assert np.isfinite(got[name]).all()

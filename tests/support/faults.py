@@ -5,7 +5,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import trtfuse
-from tests.support.compare import run
+from tests.support.compare import runner
 from tests.support.custom_encoders import WIDTH, custom, unseen_inputs
 from trtfuse.onnx_model.cpu_runner import GraphRunner
 from trtfuse.onnx_model.light_model import lighten
@@ -95,6 +95,7 @@ class Planter:
     def __init__(self, precision):
         self.tolerance = TOLERANCE[precision]
         self.sources = [custom(**parts) for parts in SOURCES]
+        self.source_runners = [runner(source) for source in self.sources]
         self.results = [trtfuse.optimize(source, precision).model for source in self.sources]
 
     def plant(self, kind, seed):
@@ -102,10 +103,11 @@ class Planter:
         source, result = self.sources[seed % len(SOURCES)], onnx.ModelProto()
         result.CopyFrom(self.results[seed % len(SOURCES)])
         FAULTS[kind](result, np.random.default_rng(seed))
-        runner, errors = GraphRunner(lighten(result)), []
+        run_source, run_result = self.source_runners[seed % len(SOURCES)], GraphRunner(lighten(result)).run
+        errors = []
         for turn, (seq, padding) in enumerate([(160, "right"), (70, "holes"), (12, "right"), (30, "right")]):
             inputs, real = unseen_inputs(source, turn, 4, seq, padding)
-            want, got = run(source, inputs)["out"], runner.run(inputs)["out"]
+            want, got = run_source(inputs)["out"], run_result(inputs)["out"]
             if want.shape[:2] == real.shape:
                 want, got = want[real], got[real]
             errors.append(abs(got - want).max() / abs(want).max() / self.tolerance)
