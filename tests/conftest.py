@@ -7,6 +7,21 @@ import pytest
 from tests.support.encoders import encoder
 from tests.support.stand_ins import Machine
 from trtfuse.cli import main
+from trtfuse.passes.ir.evaluate import Operations
+
+# These files have the longest tests, and those import the same large libraries.
+RUN_FIRST = ("benchmarks/tests/", "tests/optimizer/sources/test_libraries.py", "tests/passes/test_exports.py")
+
+
+def pytest_configure():
+    """Makes full collections rare. Each goes through all that PyTorch has imported or traced so far."""
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 1000)
+
+
+def pytest_collection_modifyitems(items):
+    """The long tests go to the first worker, at the start. The others import less, and none ends the run alone."""
+    items.sort(key=lambda item: not (item.nodeid.startswith(RUN_FIRST) or item.get_closest_marker("hub")))
 
 
 class Outcome(NamedTuple):
@@ -54,6 +69,15 @@ def _frozen_imports():
     """PyTorch and transformers leave a million objects, which every later collection would go through again."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _shared_operations():
+    """All graphs share one cache of evaluators and inferred shapes, since most tests use the same few nodes."""
+    operations = Operations()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("trtfuse.passes.ir.graph.Operations", lambda: operations)
+        yield
 
 
 @pytest.fixture
