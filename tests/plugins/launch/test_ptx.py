@@ -21,6 +21,10 @@ from trtfuse.plugins.ops.embed_norm import EmbedNorm
 ARCHS = [80, 89, 90, 100, 120]
 PACKED = FusedAttention("Packed")
 UNGROUPED = [op for op in attention.VARIANTS if not isinstance(op, GroupedAttention)]
+# There is one tile for the variants with a bias, and one for the others. On each, the masked one needs most registers.
+MOST_REGISTERS = [FusedAttention("Masked"), FusedAttention("Masked", "Relative")]
+# Every variant at 64, where several are near the limit on registers. At 32, only the masked ones come near it.
+HALF_ATTENTION = [(op, 64, "float16") for op in UNGROUPED] + [(op, 32, "bfloat16") for op in MOST_REGISTERS]
 
 
 def compiled(case, arch):
@@ -41,8 +45,9 @@ def uses_tensor_cores(kernel):
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("op", UNGROUPED, ids=lambda op: op.op_type)
-@pytest.mark.parametrize(("head_size", "dtype"), [(32, "bfloat16"), (64, "float16")])
+@pytest.mark.parametrize(
+    ("op", "head_size", "dtype"), HALF_ATTENTION, ids=lambda value: getattr(value, "op_type", None)
+)
 def test_half_attention_uses_tensor_cores_and_spills_nothing(op, head_size, dtype, arch):
     kernel = compiled(attention_case(op, [1], dtype, 12, head_size), arch)
     assert uses_tensor_cores(kernel)
