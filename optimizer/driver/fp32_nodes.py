@@ -16,6 +16,7 @@ from ..options import Progress
 from ..precision.fp32_search import fewest_that_pass
 from ..verification.compare import Mismatch, in_results_form, limit_for
 from ..verification.outputs import Expected
+from ..verification.reference import Reference
 from ..verification.verify import tolerance_of, verify_lowered
 
 _ROUNDS = 3
@@ -71,7 +72,7 @@ def nodes_to_keep_in_fp32(
 
 def _verifies(lowered: Lowered, attempt: Attempt) -> bool:
     try:
-        verify_lowered(lowered, attempt)
+        verify_lowered(lowered, attempt, Reference(lowered.source))
     except Mismatch:
         return False
     return True

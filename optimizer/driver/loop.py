@@ -34,6 +34,7 @@ from ..sources.bundle import PUBLISHED, Bundle
 from ..sources.read import is_checkpoint, read
 from ..sources.resolve import resolve
 from ..verification.eight_bits import losses_to_record
+from ..verification.reference import Reference
 from ..verification.verify import verify_lowered
 from .candidates import first_attempt
 from .engines import Builder, Built
@@ -86,6 +87,7 @@ class Compilation:
         self._unpadded: dict[tuple[tuple[str, ...], str], Unpadded] = {}
         self._measured: dict[tuple[tuple[str, ...], str], Measurements] = defaultdict(Measurements)
         self._verified: dict[Attempt, Verification] = {}
+        self._reference: Reference | None = None
 
     def first_attempt(self, precision: str | None, engines: Sequence[str] = ()) -> Attempt:
         """What the settings ask for. `engines` are the candidates in order of preference, or none for a graph."""
@@ -108,6 +110,7 @@ class Compilation:
                     continue
                 if verification and plan.eight_bits:
                     lowered = with_losses(lowered, losses_to_record(verification))
+                self._reference = None  # a build needs the memory
                 built = self.builder.build(lowered, attempt) if self.builder else None
                 return Outcome(attempt, unpadded, plan, lowered, verification, built)
             except Error as error:
@@ -137,7 +140,9 @@ class Compilation:
     def _verification(self, lowered: Lowered, attempt: Attempt) -> Verification | None:
         if self.settings.verify and attempt not in self._verified:
             self.settings.progress("Measuring the loss" if attempt.unrounded else "Verifying", 0, 0)
-            self._verified[attempt] = verify_lowered(lowered, attempt)
+            if self._reference is None or self._reference.source is not lowered.source:
+                self._reference = Reference(lowered.source)
+            self._verified[attempt] = verify_lowered(lowered, attempt, self._reference)
         return self._verified.get(attempt)
 
 

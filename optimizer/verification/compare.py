@@ -180,7 +180,7 @@ def _expectations(reference: Reference, subject: Subject, text: Sequence[Feed]) 
     for trial in () if subject.is_slow else built_in(interface, source.sentences):
         if subject.takes(in_results_form(interface, trial.feed)):
             try:
-                outputs = reference.run(trial.feed)
+                outputs = reference.run_sentences(trial.feed)
             except RunFailed as error:  # it may take only certain lengths
                 logger.info("skipped the built-in sentences, on which the source does not run: %s", error)
                 continue

@@ -18,6 +18,7 @@ from .tolerance import distance
 
 # Of the answers' range. The library runs in PyTorch, and two fp32 runtimes differ by up to a tenth of this.
 _LEAST_TOLERANCE = 1e-3
+_LONG_TEXT = 64  # tokens
 
 
 def with_library_check(found: Verification, answers: Answers | None, backend: Backend) -> Verification:
@@ -51,8 +52,8 @@ def _compare_answers(
     answers: Answers, examples: list[Example], runner: TextRunner, session: Session, tolerance: float
 ) -> float:
     assert answers.output is not None
-    rows = []
-    for prompt, alike in itertools.groupby(examples, lambda example: example.prompt):
+    examples, rows = sorted(examples, key=_batch_of), []
+    for (prompt, _), alike in itertools.groupby(examples, _batch_of):
         texts = [example.text for example in alike]
         rows += list(runner.run(session.run, [answers.output], texts, prompt, allows_nan=True)[answers.output])
     want, got = np.array([example.answer for example in examples]), np.array(rows).reshape(len(rows), -1)
@@ -66,6 +67,11 @@ def _compare_answers(
         if fault := found.fault(tolerance):
             raise CheckFailed(f"{where} {fault}, for {_quoted(example)}")
     return max(found.error for found in distances)
+
+
+def _batch_of(example: Example) -> tuple[str, bool]:
+    """Long texts run apart, since a stored graph's attention pads every text to the longest."""
+    return example.prompt, len(example.ids) > _LONG_TEXT
 
 
 def _quoted(example: Example) -> str:

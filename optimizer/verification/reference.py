@@ -40,10 +40,17 @@ class Reference:
                 f"cannot verify, since the source does not load: {error}; fix the export or use --no-verify"
             ) from None
         self._confirmed: dict[Padding, bool] = {}
+        self._on_sentences: dict[int, dict[str, np.ndarray]] = {}
 
     def run(self, feed: Feed) -> dict[str, np.ndarray]:
         """The outputs, and the scores behind each choice. Raises `RunFailed`."""
         return self._unsqueezed(self._runner.run(self._in_its_form(feed)), feed)
+
+    def run_sentences(self, feed: Feed) -> dict[str, np.ndarray]:
+        """As `run`, for one of the source's batches of sentences. Every verification has those, so they run once."""
+        if id(feed) not in self._on_sentences:  # the source keeps the batch, and so its id
+            self._on_sentences[id(feed)] = self.run(feed)
+        return self._on_sentences[id(feed)]
 
     def with_ties_broken(self, feed: Feed, limit: float, error: Callable[[Arrays], float]) -> Arrays | None:
         """The outputs with the source's ties broken so that their `error` is lowest. None if that changes nothing."""

@@ -20,10 +20,9 @@ from .tolerance import TOLERANCE
 from .unread_inputs import require_inputs_read
 
 
-def verify_lowered(lowered: Lowered, attempt: Attempt) -> Verification:
+def verify_lowered(lowered: Lowered, attempt: Attempt, reference: Reference) -> Verification:
     """Run the graph in ONNX Runtime. Raises `CheckFailed`, or `Mismatch` for an output outside the tolerance."""
     source, model, metadata = lowered.source, lowered.model, lowered.metadata
-    reference = Reference(source)
     try:
         runner = GraphRunner(model)
     except RunFailed as error:

@@ -18,7 +18,7 @@ CHAIN = "(float[b, 64] x) => (float[b, 64] y) { h = MatMul(x, w)  r = Relu(h)  y
 def verified(monkeypatch):
     """The attempts whose graph was compared with the source."""
     attempts, verify = [], loop.verify_lowered
-    monkeypatch.setattr(loop, "verify_lowered", lambda low, attempt: attempts.append(attempt) or verify(low, attempt))
+    monkeypatch.setattr(loop, "verify_lowered", lambda *given: attempts.append(given[1]) or verify(*given))
     return attempts
 
 
