@@ -179,13 +179,13 @@ _SOFTMAX = """
     scores = Where(visible, biased, hidden)
     top = ReduceMax(scores, last)
     blind = Equal(top, hidden)
-    safe = Where(blind, zero32, scores)
-    softmax = Softmax<axis = -1>(safe)
-    weights = Where(blind, zero32, softmax)
+    weights = Softmax<axis = -1>(scores)
 """
 
+# A query that sees no key has NaN for weights, and gets zeros here, where the tensor is far smaller than the weights.
 _JOIN_HEADS = """
-    context_split = Transpose<perm = [0, 2, 1, 3]>(context_heads)
+    context_or_zeros = Where(blind, zero32, context_heads)
+    context_split = Transpose<perm = [0, 2, 1, 3]>(context_or_zeros)
     context = Reshape(context_split, merged_shape)
 """
 
