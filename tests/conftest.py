@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from tests.support.encoders import encoder
+from tests.support.fusions import SharedFusions
 from tests.support.stand_ins import Machine
 from trtfuse.cli import main
 from trtfuse.passes.ir.evaluate import Operations
@@ -78,6 +79,18 @@ def _shared_operations():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("trtfuse.passes.ir.graph.Operations", lambda: operations)
         yield
+
+
+@pytest.fixture(scope="session")
+def shared_fusions():
+    return SharedFusions()
+
+
+@pytest.fixture
+def fused_once(shared_fusions, monkeypatch):
+    """For tests that take one model through several modes. Not for those that patch, count or log the passes."""
+    monkeypatch.setattr("trtfuse.driver.loop.fuse", shared_fusions.fuse)
+    monkeypatch.setattr("trtfuse.driver.stored.fuse", shared_fusions.fuse)
 
 
 @pytest.fixture

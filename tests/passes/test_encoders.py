@@ -6,6 +6,8 @@ import trtfuse
 from tests.support.compare import assert_same_encoder, ops
 from tests.support.encoders import MUTATIONS, SPELLINGS, draw, encoder
 
+pytestmark = pytest.mark.usefixtures("fused_once")
+
 UNFUSED = {"MatMul", "Gemm", "Einsum", "Softmax", "Erf", "Gelu", "Sqrt", "LayerNormalization"}
 
 

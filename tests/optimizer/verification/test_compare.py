@@ -11,6 +11,8 @@ from tests.support.encoders import encoder
 from tests.support.faults import FAULTS, Planter
 from trtfuse.verification.tolerance import distance
 
+pytestmark = pytest.mark.usefixtures("fused_once")
+
 
 def double_the_last_bias(graph):
     node = [node for node in graph.nodes if node.op == "FullyConnected"][-1]

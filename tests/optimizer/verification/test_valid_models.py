@@ -9,6 +9,8 @@ import trtfuse
 from tests.support.compare import graph
 from tests.support.custom_encoders import WIDTH, assert_right, custom, unseen_inputs
 
+pytestmark = pytest.mark.usefixtures("fused_once")
+
 
 def column(m, x, at=0):
     return m.op("Gather<axis = 1>", x, at)

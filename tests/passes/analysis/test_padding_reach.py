@@ -9,6 +9,8 @@ import trtfuse
 from tests.support.compare import graph, run
 from tests.support.custom_encoders import WIDTH, assert_right, custom, unseen_inputs
 
+pytestmark = pytest.mark.usefixtures("fused_once")
+
 
 def total(m, x):
     return m.op("ReduceSum<keepdims = 0>", x, [1])

@@ -6,6 +6,8 @@ import pytest
 import trtfuse
 from tests.support.compare import assert_close, graph, run
 
+pytestmark = pytest.mark.usefixtures("fused_once")
+
 ANGLES = np.arange(64)[:, None] * 100.0 ** -np.linspace(0, 1, 8)
 CACHE = ", float[b, 2, past, 16] past_k, float[b, 2, past, 16] past_v"
 PRESENT = ", float[b, 2, total, 16] present_k, float[b, 2, total, 16] present_v"

@@ -8,6 +8,8 @@ from tests.support.compare import assert_close, assert_same_in_a_session, run
 from tests.support.embedders import embedder
 from tests.support.encoders import feed
 
+pytestmark = pytest.mark.usefixtures("fused_once")
+
 
 @pytest.mark.parametrize(("varlen", "padding"), [("off", "holes"), ("packed", "left")])
 @pytest.mark.parametrize(("target", "precision"), [("native", "fp32"), ("native", "fp16"), ("plugin", "fp32")])

@@ -13,6 +13,8 @@ from trtfuse.onnx_model.cpu_runner import GraphRunner
 from trtfuse.onnx_model.read import read_model
 from trtfuse.precision import ranges
 
+pytestmark = pytest.mark.usefixtures("fused_once")
+
 
 def rounded(model, inputs):
     with np.errstate(all="ignore"):

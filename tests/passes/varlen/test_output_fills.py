@@ -7,6 +7,8 @@ import trtfuse
 from tests.support.compare import run
 from tests.support.custom_encoders import WIDTH, assert_right, custom, unseen_inputs
 
+pytestmark = pytest.mark.usefixtures("fused_once")
+
 
 def is_pad(m):
     return m.op("Equal", "ids", 0)
