@@ -192,7 +192,7 @@ class Graph:
         array = np.asarray(value, dtype)
         if array.size > 64:
             return gs.Constant(name or self._name("weight"), array)
-        key = array.dtype.str, array.dtype.name, array.shape, array.tobytes()
+        key = array.dtype, array.shape, array.tobytes()
         if key not in self._constants:
             self._constants[key] = gs.Constant(name or self._name("constant"), array)
         return self._constants[key]

@@ -1,5 +1,6 @@
 """A probe is the graph at one set of inputs. It infers any shape, and computes a value only on request."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -152,7 +153,7 @@ class Probe:
         node = producer(tensor)
         if node is None or tensor in self._types:
             return
-        yield from map(self._find_type, node.inputs)
+        yield from (self._find_type(read) for read in node.inputs if read.inputs and read not in self._types)
         types = [self._type(read) for read in node.inputs]
         operation = self._operations.of(node)
         results: Sequence[Operand | None] | None
@@ -198,7 +199,13 @@ def _may_decide_a_shape(operand: Operand | None) -> bool:
 
 
 def _type_of(value: Any) -> Operand | None:
-    return Operand(value.shape, value.dtype.name) if isinstance(value, np.ndarray) else None
+    return _operand(value.shape, value.dtype) if isinstance(value, np.ndarray) else None
+
+
+@functools.lru_cache(4096)
+def _operand(shape: Shape, dtype: np.dtype) -> Operand:
+    """Cached, since NumPy works a type's name out in Python each time."""
+    return Operand(shape, dtype.name)
 
 
 def _stand_in(operand: Operand) -> np.ndarray:

@@ -63,17 +63,19 @@ def optional_input(node: gs.Node, index: int) -> gs.Tensor | None:
 
 def ancestors(tensors: Iterable[gs.Tensor], stop: Callable[[gs.Tensor], bool] = lambda _: False) -> list[gs.Node]:
     """The nodes that compute `tensors`, in topological order. The walk ends at tensors where `stop` is true."""
-    order, seen = [], IdentitySet[gs.Node]()
+    order, seen = [], set()  # the nodes' ids. This loop is too hot for an IdentitySet.
     stack = [(tensor, False) for tensor in reversed(list(tensors))]
     while stack:
         tensor, ready = stack.pop()
         node = producer(tensor)
         if ready:
             order.append(node)
-        elif node is not None and node not in seen and not stop(tensor):
-            seen.add(node)
+        elif node is not None and id(node) not in seen and not stop(tensor):
+            seen.add(id(node))
             stack.append((tensor, True))
-            stack.extend((read, False) for read in reversed(node.inputs))
+            for read in reversed(node.inputs):
+                if read.inputs:
+                    stack.append((read, False))
     return order
 
 
@@ -123,7 +125,7 @@ class Levels:
         return Levels(self._known.rekeyed(copies).items())
 
     def of(self, tensor: gs.Tensor) -> Level:
-        if tensor not in self._known:
+        if tensor.inputs and tensor not in self._known:
             for node in ancestors([tensor], stop=self._known.__contains__):
                 level = self._of_node(node)
                 for output in node.outputs:
