@@ -17,6 +17,8 @@ from tests.support.examples import COUNTS, INPUTS, SOURCE, WANT
 from trtfuse.cli.commands import app
 from trtfuse.options import Settings
 
+pytestmark = pytest.mark.usefixtures("fused_once")
+
 FUNCTIONS = [function for name in trtfuse.__all__ if inspect.isfunction(function := getattr(trtfuse, name))]
 SETTINGS = {field.name for field in dataclasses.fields(Settings)}
 # Arguments that say what to work on or where to write, and so are not settings.

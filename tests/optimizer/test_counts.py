@@ -8,6 +8,8 @@ from tests.support.embedders import embedder
 from tests.support.encoders import encoder
 from tests.support.examples import COUNTS
 
+pytestmark = pytest.mark.usefixtures("fused_once")
+
 
 @pytest.fixture
 def check(cli, source, tmp_path):

@@ -9,6 +9,8 @@ from tests.support.encoders import encoder
 from trtfuse.driver import fp32_nodes
 from trtfuse.driver.candidates import NATIVE
 
+pytestmark = pytest.mark.usefixtures("fused_once")
+
 ROTATION = np.linalg.qr(np.random.default_rng(0).normal(size=(16, 16)))[0]  # values keep their size through it
 
 

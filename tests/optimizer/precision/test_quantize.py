@@ -14,6 +14,8 @@ from tests.support.repositories import TEXTS, mean_embeddings, repository
 from trtfuse.precision.eight_bits import projections_to_leave_out
 from trtfuse.verification.loss import Limit, Loss, LossMeter
 
+pytestmark = pytest.mark.usefixtures("fused_once")
+
 SOURCE = encoder(layers=2)
 INPUTS, REAL = feed(SOURCE)
 STORED = {"int8": "int8", "fp8": "float8_e4m3fn"}

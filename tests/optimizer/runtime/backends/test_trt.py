@@ -18,6 +18,8 @@ from trtfuse.plugins.launch.driver import DEFAULT_STREAM, cuda, use_device
 from trtfuse.runtime.backends import trt_contexts
 from trtfuse.runtime.buffers import Buffer
 
+pytestmark = pytest.mark.usefixtures("fused_once")
+
 
 @pytest.fixture
 def opened(machine, tmp_path):

@@ -8,6 +8,8 @@ from tests.support.encoders import encoder
 from tests.support.examples import INPUTS, SOURCE
 from trtfuse.runtime.backends import rtx_cache
 
+pytestmark = pytest.mark.usefixtures("fused_once")
+
 CALLS = 2000
 
 
