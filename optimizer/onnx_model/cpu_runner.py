@@ -20,6 +20,7 @@ from .light_model import LightModel
 from .normalize import name_nodes, sort_nodes
 
 Arrays = Mapping[str, np.ndarray]
+_SMALL_INPUT = 256  # elements. After a run on so few tokens, the arena is small enough to keep.
 
 
 def has_onnxruntime() -> bool:
@@ -75,7 +76,8 @@ class GraphRunner:
         inputs = {name: widened(value) if self.rounds else value for name, value in feed.items()}
         try:
             with np.errstate(all="ignore"):
-                options = [_give_memory_back()] if has_onnxruntime() else []
+                is_large = any(value.size > _SMALL_INPUT for value in feed.values())
+                options = [_give_memory_back()] if is_large and has_onnxruntime() else []
                 values = self._session.run(list(self._types), {**inputs, **self._weights}, *options)
                 results = dict(zip(self._types, values))
         except Exception as error:

@@ -37,7 +37,7 @@ def verify_lowered(lowered: Lowered, attempt: Attempt, reference: Reference) -> 
     if attempt.unrounded:  # the float graph was compared with the library
         return with_first_step(found, attempt.unrounded)
     if source.answers:
-        return with_library_check(found, source.answers, ExactGraph(model, metadata))
+        return with_library_check(found, source.answers, ExactGraph(model, metadata, runner))
     return found
 
 

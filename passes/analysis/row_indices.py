@@ -3,6 +3,8 @@
 Each is built when it is first asked for, and equal nodes are shared, so a graph holds only those that it reads.
 """
 
+import functools
+
 import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
@@ -28,23 +30,23 @@ class Rows:
         """[batch, seq, *rest] to [tokens, *rest]."""
         return self._add("Gather", self._add("Reshape", padded, [-1, *rest]), self.place, axis=0)
 
-    @property
+    @functools.cached_property
     def batch(self) -> gs.Tensor:
         """int64 [1]: the number of sequences."""
         return self._add("Sub", self._add("Shape", self.cu_seqlens), [1])
 
-    @property
+    @functools.cached_property
     def seq(self) -> gs.Tensor:
         """int64 [1]: the padded length."""
         longest = self._add("Shape", self.max_seqlen)
         return longest if self._fewest_columns == 1 else self._add("Max", longest, [self._fewest_columns])
 
-    @property
+    @functools.cached_property
     def real(self) -> gs.Tensor:
         """bool [batch, seq]: which positions hold a real token."""
         return self._add("Less", self._rows, self._add("Unsqueeze", self._ends, [1]))
 
-    @property
+    @functools.cached_property
     def source(self) -> gs.Tensor:
         """[batch, seq]: the packed row of each position. Padding gets its sequence's first row, or 0 if it has none.
 
@@ -54,12 +56,12 @@ class Rows:
         first = add("Where", add("Less", self._starts, self._ends), self._starts, 0)
         return add("Where", self.real, self._rows, add("Unsqueeze", first, [1]))
 
-    @property
+    @functools.cached_property
     def last(self) -> gs.Tensor:
         """[batch]: the packed row of each sequence's last token, or some valid row if it has none."""
         return self._add("Max", self._add("Sub", self._ends, 1), 0)
 
-    @property
+    @functools.cached_property
     def column(self) -> gs.Tensor:
         """[tokens]: each packed row's position in its sequence, or some valid position for a spare row."""
         add = self._add
@@ -69,42 +71,42 @@ class Rows:
             add("Sub", self.seq, [1]),
         )
 
-    @property
+    @functools.cached_property
     def place(self) -> gs.Tensor:
         """[tokens]: each packed row's index in the flattened [batch, seq]."""
         return self._add("Add", self._add("Mul", self._sequence, self.seq), self.column)
 
-    @property
+    @functools.cached_property
     def members(self) -> gs.Tensor:
         """bool [batch, tokens]: which packed rows belong to each sequence."""
         add = self._add
         starts, ends = (add("Unsqueeze", x, [1]) for x in (self._starts, self._ends))
         return add("And", add("GreaterOrEqual", self._token, starts), add("Less", self._token, ends))
 
-    @property
+    @functools.cached_property
     def used(self) -> gs.Tensor:
         """bool [tokens]: which rows belong to a sequence, and are not spare ones."""
         return self._add("Less", self._token, self._add("Gather", self._ends, [-1], axis=0))
 
-    @property
+    @functools.cached_property
     def _starts(self) -> gs.Tensor:
         return self._add("Slice", self._add("Cast", self.cu_seqlens, to=TensorProto.INT64), [0], [-1])
 
-    @property
+    @functools.cached_property
     def _ends(self) -> gs.Tensor:
         return self._add(
             "Slice", self._add("Cast", self.cu_seqlens, to=TensorProto.INT64), [1], [np.iinfo(np.int32).max]
         )
 
-    @property
+    @functools.cached_property
     def _rows(self) -> gs.Tensor:
         return self._add("Add", self._add("Unsqueeze", self._starts, [1]), self._count_to(self.seq))
 
-    @property
+    @functools.cached_property
     def _token(self) -> gs.Tensor:
         return self._count_to(self._add("Shape", self._per_token, end=1))
 
-    @property
+    @functools.cached_property
     def _sequence(self) -> gs.Tensor:
         """[tokens]: the sequence that each row belongs to. Spare rows count toward the last one."""
         add = self._add
@@ -129,22 +131,22 @@ class MaskedRows(Rows):
         max_seqlen = add("Gather", mask, 0, axis=0)  # any int32 vector as long as the padded length
         super().__init__(graph, cu_seqlens, max_seqlen, add("Reshape", add("NonZero", kept), [-1]))
 
-    @property
+    @functools.cached_property
     def real(self) -> gs.Tensor:
         return self._add("Greater", self._mask, np.int32(0))
 
-    @property
+    @functools.cached_property
     def source(self) -> gs.Tensor:
         """Padding gets some valid row, of any sequence."""
         add, zero = self._add, np.int32(0)
         flat = add("Max", add("Sub", add("CumSum", self._flat, zero), np.int32(1)), zero)
         return add("Reshape", flat, add("Shape", self._mask))
 
-    @property
+    @functools.cached_property
     def place(self) -> gs.Tensor:
         return self._per_token
 
-    @property
+    @functools.cached_property
     def column(self) -> gs.Tensor:
         return self._add("Sub", self.place, self._add("Mul", self._add("Div", self.place, self.seq), self.seq))
 

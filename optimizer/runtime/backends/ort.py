@@ -31,9 +31,10 @@ class ExactGraph(Backend):
     ran = "graph"
     model: LightModel
 
-    def __init__(self, model: LightModel, metadata: Metadata) -> None:
+    def __init__(self, model: LightModel, metadata: Metadata, runner: GraphRunner | None = None) -> None:
+        """`runner` is one of that model, if it is loaded already."""
         super().__init__(metadata)
-        self._runner = GraphRunner(model)
+        self._runner = runner or GraphRunner(model)
         self.on, self.model = self._runner.name, model
 
     def run(self, feed: Arrays, out: Mapping[str, Buffer], profile: int = 0) -> dict[str, np.ndarray]:
