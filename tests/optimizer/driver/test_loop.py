@@ -107,22 +107,6 @@ def test_the_padding_kept(build, monkeypatch):
     assert report.notes == [f"the model keeps its padding: {report.varlen_obstacle}"]
 
 
-def test_every_quantizer_kept_takes_other_passes():
-    source = graph(
-        """(float[b, 32] x) => (float[b, 32] y) {
-            xq = QuantizeLinear(x, coarse, zero)  xd = DequantizeLinear(xq, coarse, zero)  h = Tanh(xd)
-            wq = QuantizeLinear(w, fine, zero)  wd = DequantizeLinear(wq, fine, zero)  y = MatMul(h, wd)
-        }""",
-        coarse=np.float32(3),
-        fine=np.float32(0.02),
-        zero=np.int8(0),
-        w=(32, 32),
-    )
-    calls = []
-    assert "every quantizer stays" in trtfuse.optimize(source, after=calls.append).report.notes[0]
-    assert len(calls) == 2
-
-
 def test_check_fuses_once_to_report_lost_packing():
     calls = []
     with pytest.raises(trtfuse.CheckFailed, match="ReduceMean"):

@@ -95,7 +95,9 @@ def test_a_source_that_its_own_rounding_ruins_is_not_called_verified():
     )
     with pytest.raises(trtfuse.CheckFailed, match=r"limit 0\.45.*own rounding loses.*--tolerance"):
         trtfuse.optimize(source, "fp16")
-    result = trtfuse.optimize(source)
+    fusions = []
+    result = trtfuse.optimize(source, after=fusions.append)
+    assert len(fusions) == 2  # this remedy leaves out other passes
     assert any("every quantizer stays" in note for note in result.report.notes)
     assert result.report.verification.error < 1e-4
 
