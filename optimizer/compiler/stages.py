@@ -13,7 +13,7 @@ from trtfuse.passes.ir.signature import Signature
 from trtfuse.passes.lower.quantize import Recipe
 from trtfuse.passes.varlen.remove_padding import CANNOT_PACK, CannotPack, Removal
 
-from ..errors import CheckFailed
+from ..errors import CheckFailed, Error
 from ..files import PathLike
 from ..formats.interface import Interface
 from ..formats.metadata import Metadata
@@ -59,7 +59,7 @@ class Attempt:
     unrounded: Verification | None = field(default=None, compare=False)  # of the float graph, if this is in 8 bits
     precision_reason: str | None = field(default=None, compare=False)  # None if the user chose the precision
     mismatches: tuple[CheckFailed, ...] = field(default=(), compare=False)  # of this graph, in half precision
-    failed_engines: tuple[tuple[str, str], ...] = field(default=(), compare=False)  # each with its error
+    failed_engines: tuple[tuple[str, Error], ...] = field(default=(), compare=False)  # each with its error
     fp16_failure: str | None = field(default=None, compare=False)
     key_mask_failure: str | None = field(default=None, compare=False)
     quantizers_failure: str | None = field(default=None, compare=False)

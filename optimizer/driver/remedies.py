@@ -5,6 +5,7 @@ better error, which the remedies after it get instead.
 """
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..compiler.stages import Attempt, Lowered, PrecisionPlan, Unpadded
@@ -106,18 +107,27 @@ def _use_full_masks(failure: Failure) -> Attempt | None:
 
 def _take_next_engine(failure: Failure) -> Attempt | None:
     error, attempt = failure.error, failure.attempt
+    if attempt.is_plain and attempt.failed_engines:  # it only stood in, so the others' failure decides what follows
+        raise _all_failed(attempt.failed_engines)
     if not attempt.engines or not isinstance(error, FAILURES):
         return None
     # The native engines share a graph, so if that differs, both have failed.
     name = engine_name(attempt, failure.lowered if failure.is_of_engine else None)
+    failed = (*attempt.failed_engines, (name, type(error)(str(error))))  # a copy, which holds no frames
     others = engines_after(attempt, name)
     is_packed = failure.unpadded is not None and failure.unpadded.varlen == "packed"
     if others == (PLAIN,) and (is_packed or attempt.quantize):  # it has other inputs, or no 8 bits
         others = ()
-    if others:
-        return replace(for_engines(attempt, others), failed_engines=(*attempt.failed_engines, (name, str(error))))
-    earlier = [f"; before that, for the {name}, {said}" for name, said in attempt.failed_engines if said != str(error)]
-    raise type(error)(f"{error}{''.join(earlier)}")
+    if not others:
+        raise _all_failed(failed)
+    return replace(for_engines(attempt, others), failed_engines=failed)
+
+
+def _all_failed(engines: Sequence[tuple[str, Error]]) -> Error:
+    """The last failure, followed by the earlier ones that differ from it."""
+    *earlier, (_, last) = engines
+    others = [f"; before that, for the {name}, {error}" for name, error in earlier if str(error) != str(last)]
+    return type(last)(f"{last}{''.join(others)}")
 
 
 def _take_next_precision(failure: Failure) -> Attempt | None:
@@ -125,7 +135,8 @@ def _take_next_precision(failure: Failure) -> Attempt | None:
     error, attempt = failure.error, failure.attempt
     if attempt.precision_reason is None or attempt.is_rival:
         return None
-    afresh = replace(failure.first, varlen=attempt.varlen, packing_failure=attempt.packing_failure)
+    varlen = "off" if attempt.packing_failure else failure.first.varlen  # not the attempt's, which may be the plain one
+    afresh = replace(failure.first, varlen=varlen, packing_failure=attempt.packing_failure)
     advice = "for more speed, --precision fp16 tries longer to mend that, and --tolerance accepts a larger error"
 
     if attempt.precision == "fp16" and isinstance(error, CheckFailed):
@@ -147,7 +158,7 @@ def _take_next_precision(failure: Failure) -> Attempt | None:
 def _keep_padding(failure: Failure) -> Attempt | None:
     """For varlen "auto": start again with padding, if anything about the packed result fails."""
     attempt, unpadded = failure.attempt, failure.unpadded
-    if attempt.varlen != "auto" or attempt.is_rival:
+    if failure.first.varlen != "auto" or attempt.packing_failure or attempt.is_rival:
         return None
     # A quantized source has one more way to pass, which is open only with varlen off.
     if unpadded and unpadded.varlen != "packed" and not failure.source_is_quantized:

@@ -79,6 +79,17 @@ def test_the_plain_engine_stands_in_for_a_padded_one_alone(build, machine):
             build(encoder(), target="fastest", **options, **SMALL)
 
 
+def test_a_plain_stand_in_that_fails_does_not_hide_a_wrong_precision(build, machine):
+    machine.faults = {NATIVE: ["is wrong", "is wrong", None], PLAIN: "does not build"}
+    report = build(encoder(), fused=2, target="fastest", **SMALL)
+    assert (report.built, report.precision) == (NATIVE, "bf16")
+
+
+def test_a_plain_stand_in_that_fails_does_not_change_the_varlen(build, machine):
+    machine.faults = {NATIVE: ["is wrong", "is wrong", None], PLAIN: "is wrong"}
+    assert build(encoder(), fused=2, target="fastest", varlen="inside", **SMALL).varlen == "inside"
+
+
 def test_nodes_in_fp32(build):
     body = "[lossy] a = MatMul(x, w)  b = Add(a, large)  c = Sub(b, large)  d = MatMul(c, w)  y = MatMul(d, w)"
     source = graph(f"(float[n, 16] x) => (float[n, 16] y) {{{body}}}", w=np.eye(16), large=3000.0)
