@@ -178,11 +178,11 @@ def test_requests_run_together_and_a_bad_one_fails_alone(varlen, runs, tmp_path,
 
 @pytest.mark.parametrize(("head", "varlen"), [("mean", "packed"), ("unmasked mean", "off")])
 @pytest.mark.parametrize("gpus", [(), ["sm_89"]])
-def test_a_repository_from_python(machine, tmp_path, head, varlen, gpus):
+def test_from_python_the_passes_run_once(machine, tmp_path, head, varlen, gpus):
     machine.has()
-    source = encoder(head=head)
-    result = trtfuse.deploy(source, tmp_path / "models", "fp32", gpus=gpus)
-    assert result.report.varlen == varlen
+    source, calls = encoder(head=head), []
+    result = trtfuse.deploy(source, tmp_path / "models", "fp32", gpus=gpus, after=[calls.append])
+    assert (result.report.varlen, len(calls)) == (varlen, 1)
     assert config(tmp_path / "models/model").max_batch_size == 32
     assert result.engine_path == (tmp_path / "models/model/1/model.engine" if gpus else None)
     assert_close(trtfuse.load(result).run(INPUTS)["pooled"], run(source, INPUTS)["pooled"])
