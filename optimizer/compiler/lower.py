@@ -42,8 +42,8 @@ def lower(unpadded: Unpadded, plan: PrecisionPlan, attempt: Attempt) -> Lowered:
     if plan.eight_bits:
         passes.run(graph, "quantize", functools.partial(quantize, recipes=plan.eight_bits.recipes))
     kept_fp32 = []
-    if plan.precision != "fp32":
-        kept_fp32 = passes.run(graph, "precision", functools.partial(_narrow, plan=plan))
+    if attempt.precision != "fp32":
+        kept_fp32 = passes.run(graph, "precision", functools.partial(_narrow, precision=attempt.precision, plan=plan))
         if attempt.target == "native":
             passes.run(graph, "nan-guards", delay_nan_guards)
     elif plan.keep_fp32:
@@ -96,7 +96,7 @@ def with_losses(lowered: Lowered, losses: dict[str, float]) -> Lowered:
     return replace(lowered, metadata=metadata, engine_metadata=engine_metadata)
 
 
-def _narrow(graph: Graph, plan: PrecisionPlan) -> list[KeptWide]:
+def _narrow(graph: Graph, precision: str, plan: PrecisionPlan) -> list[KeptWide]:
     """Convert to half precision, and return what stays in fp32."""
     peaks = plan.ranges.too_large
     tensors = [*graph.inputs, *(tensor for node in graph.nodes() for tensor in node.outputs)]
@@ -104,7 +104,7 @@ def _narrow(graph: Graph, plan: PrecisionPlan) -> list[KeptWide]:
     kept_nodes = list(IdentitySet(nodes_matching(graph, plan.keep_fp32)))
     kept = [KeptWide(shown_name(graph, tensor), peaks[tensor.name]) for tensor in large if graph.is_activation(tensor)]
     kept += [KeptWide(shown_name(graph, node.outputs[0]), None) for node in kept_nodes]
-    set_precision(graph, plan.precision, large, kept_nodes)
+    set_precision(graph, precision, large, kept_nodes)
     return kept
 
 

@@ -144,7 +144,6 @@ class EightBitPlan:
 class PrecisionPlan:
     """It names tensors and nodes, and so holds for any copy of the graph."""
 
-    precision: str
     keep_fp32: tuple[str, ...]  # patterns of nodes
     ranges: Ranges
     eight_bits: EightBitPlan | None

@@ -28,10 +28,14 @@ def result_of(outcome: Outcome) -> Result:
     return Result(outcome.lowered.model, report_of(outcome))
 
 
+def graph_outcome(bundle: Bundle, settings: Settings) -> Outcome:
+    compilation = Compilation(bundle, settings)
+    return compilation.first_that_passes(compilation.first_attempt(settings.precision))
+
+
 def optimize_graph(bundle: Bundle, settings: Settings) -> Result:
     """What `optimize` gives."""
-    compilation = Compilation(bundle, settings)
-    return result_of(compilation.first_that_passes(compilation.first_attempt(settings.precision)))
+    return result_of(graph_outcome(bundle, settings))
 
 
 def write_engine(

@@ -30,4 +30,4 @@ def plan_precision(unpadded: Unpadded, attempt: Attempt, measured: Measurements,
             measured.calibrations[key] = calibrate_projections(unpadded, attempt.quantize, attempt.precision)
         limit = attempt.loss_limit or attempt.tolerance
         eight_bits = plan_eight_bits(unpadded, measured.calibrations[key], keep_fp32, limit, progress)
-    return PrecisionPlan(attempt.precision, keep_fp32, ranges, eight_bits)
+    return PrecisionPlan(keep_fp32, ranges, eight_bits)

@@ -11,18 +11,17 @@ from pathlib import Path
 from trtfuse.plugins.launch.gpu import gpu_arch
 
 from ..driver.loop import open_source
-from ..driver.write import optimize_graph, require_buildable, write_engine
+from ..driver.write import graph_outcome, require_buildable, result_of, write_engine
 from ..engine.toolchain import find_toolchain, parse_gpus, toolchain_that_runs
 from ..errors import Error, Unsupported
 from ..files import PathLike
 from ..formats.distributions import DISTRIBUTIONS, FULL, advice_for
 from ..formats.engine_metadata import read_metadata_file
-from ..formats.metadata import Metadata, read_metadata
 from ..formats.profiles import ProfileSpec
 from ..formats.report import Report
 from ..onnx_model.read import Model
 from ..options import Precision, Progress, Ranges, ServerBackend, Settings, UserPass, require_choice, silent
-from ..result import Result, light_model
+from ..result import Result
 from ..sources.bundle import Bundle
 from .config import INNER, batches, python_config, tensorrt_configs
 from .edits import is_edited, is_ours, keeps_edits, may_be_edited, would_lose_edits
@@ -139,12 +138,11 @@ def _write_model(bundle: Bundle, root: Path, name: str, backend: str, is_engine:
             if is_engine:
                 path = version / ("model.plan" if backend == "tensorrt" else "model.engine")
                 result = write_engine(bundle, path, settings, settings.precision or "auto", profiles, check_interface)
-                metadata: Metadata | None = read_metadata_file(path).model
+                metadata = read_metadata_file(path).model
             else:
-                path, result = version / "fused.onnx", optimize_graph(bundle, settings)
-                metadata = read_metadata(light_model(result).proto)
+                path, outcome = version / "fused.onnx", graph_outcome(bundle, settings)
+                result, metadata = result_of(outcome), outcome.lowered.metadata
                 result.save(path)
-            assert metadata is not None
             if backend == "python":
                 (version / "model.py").write_text(_ENTRY)
                 configs = {name: python_config(name, metadata, max_batch, path.name, is_engine)}

@@ -86,7 +86,6 @@ class Engine(Backend):
     def _load(self, trt: Any, path: PathLike, built: EngineMetadata, for_timing: bool) -> None:
         loaded, cleanup, driver = self._loaded, self._cleanup, bindings()
         # While a blocking stream is captured, CUDA refuses the default stream to every other thread.
-        # It does not block, so that other threads can go on using the default stream while a CUDA graph is captured.
         loaded.stream = int(cuda("cuStreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
         cleanup.callback(cuda, "cuStreamDestroy", loaded.stream)
         self._default_stream_done = cuda("cuEventCreate", driver.CUevent_flags.CU_EVENT_DISABLE_TIMING.value)
