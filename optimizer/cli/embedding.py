@@ -12,9 +12,10 @@ from pathlib import Path
 from trtfuse.plugins.launch.gpu import require_gpu
 
 from ..corpus.blocks import Embed, embed_corpus
-from ..corpus.embedder import files_of_result, optimize_to_run, require_embedder, require_options_fit
+from ..corpus.embedder import require_embedder, require_options_fit
 from ..corpus.texts import open_corpus
 from ..corpus.vectors import writing_vectors
+from ..driver.local import files_of_result, optimize_to_run
 from ..driver.loop import open_source
 from ..errors import Error
 from ..files import require_writable

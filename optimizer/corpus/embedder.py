@@ -1,44 +1,18 @@
-"""Tell a result from a source, refuse what cannot embed as early as it shows, and optimize a source."""
+"""Refuse a source that cannot embed, as early as it shows."""
 
 from dataclasses import replace
-from pathlib import Path
 
-from trtfuse.plugins.launch.gpu import gpu_arch
-
-from ..driver.engines import toolchain_for
-from ..driver.write import optimize_graph, write_engine
-from ..engine.toolchain import toolchain_that_runs
-from ..errors import Error, InvalidInput, Unsupported
-from ..formats.engine_metadata import metadata_path
-from ..formats.metadata import read_metadata
+from ..errors import InvalidInput, Unsupported
 from ..formats.tasks import EMBEDDING
 from ..onnx_model.light_model import LightModel
 from ..onnx_model.read import read_model
-from ..options import Settings
-from ..result import Result
 from ..sources.bundle import Bundle
-from ..sources.configs import transformer_of
-from ..sources.layout import has_tokenizer, purpose_of, weight_files
+from ..sources.layout import has_tokenizer, purpose_of
 from ..sources.repository import Repository
 from ..sources.resolve import Location
 from ..text.tokenizing import as_text
 
 _OWN_POOLINGS = ("mean", "cls", "last", "max")
-
-
-def files_of_result(location: Location) -> list[Path]:
-    """The file to load and those that belong to it, or none for a source. A folder with weights is a source."""
-    repository, file = location.repository, location.file
-    if file is None:
-        assert repository is not None
-        if weight_files(repository, transformer_of(repository)) or (shipped := repository.onnx_file()) is None:
-            return []
-        file = repository.onnx_path(shipped)
-    try:
-        model = read_model(file)
-    except Error:  # `load` opens it as an engine, or says what is wrong with it
-        return [file, metadata_path(file)]
-    return [file, *model.paths] if read_metadata(model.proto) else []
 
 
 def require_embedder(location: Location, pooling: str | None) -> None:
@@ -81,21 +55,3 @@ def require_options_fit(bundle: Bundle, prompt_name: str | None, prompt: str | N
     width = outputs[EMBEDDING][-1].dim_value if outputs[EMBEDDING] else 0
     if dimensions and width and dimensions > width:
         raise InvalidInput(f"dimensions is {dimensions}, and the model's vectors have only {width}")
-
-
-def optimize_to_run(bundle: Bundle, settings: Settings, device: int, folder: Path) -> Result:
-    """What `build` gives, with its engine in `folder`, if that GPU can run one. Otherwise what `optimize` gives."""
-    if not _has_engine(bundle, settings, device):
-        return optimize_graph(bundle, settings)
-    settings = replace(settings, precision=settings.precision or "auto")
-    return write_engine(bundle, folder / "model.engine", settings, settings.precision)
-
-
-def _has_engine(bundle: Bundle, settings: Settings, device: int) -> bool:
-    toolchain = toolchain_that_runs()
-    if toolchain is None or toolchain.why_not_run():
-        return False
-    try:
-        return gpu_arch(device) in toolchain_for(bundle, settings, toolchain).gpus
-    except Unsupported:  # such as a quantized source that only ONNX Runtime takes
-        return False
