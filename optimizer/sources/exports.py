@@ -7,6 +7,7 @@ import logging
 import os
 import shutil
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -86,14 +87,26 @@ def _cache_entry(repository: Repository, job: Job) -> Path:
         if job.shipped:
             shipped = repository.path(job.shipped)
             paths += [shipped, *(shipped.parent / location for location in external_locations(shipped))]
-        stats = {os.path.relpath(path, repository.folder): path.stat() for path in paths}
-        source = [str(repository.folder.resolve())]
-        state = _digest({name: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()})
-    return cache_folder() / "exports" / _digest([source, msgspec.to_builtins(job)]) / f"{state}-{_VERSION}"
+        source, state = [str(repository.folder.resolve())], digest(file_states(repository, paths))
+    return cache_folder() / "exports" / digest([source, msgspec.to_builtins(job)]) / f"{state}-{_VERSION}"
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
+def file_states(repository: Repository, paths: Iterable[Path]) -> dict[str, tuple[int, int, int] | None]:
+    """The size and the times of each. A copy can keep the time of modification, but not that of the last change."""
+    states: dict[str, tuple[int, int, int] | None] = {}
+    for path in paths:
+        name = os.path.relpath(path, repository.folder)
+        try:
+            stat = path.stat()
+            states[name] = (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        except OSError:  # reading it will say what is wrong
+            states[name] = None
+    return states
+
+
+def digest(value: object) -> str:
+    """A name for a cache entry, from JSON's types and paths."""
+    return hashlib.sha256(json.dumps(value, default=os.fspath).encode()).hexdigest()[:24]
 
 
 def _fetch(repository: Repository, with_weights: bool) -> None:

@@ -9,6 +9,8 @@ from trtfuse.passes.ir.steps import ATTENTION_MASK, DECODER_IDS, INPUT_IDS, LOGI
 
 from ..errors import Unsupported
 from ..onnx_model.light_model import LightModel
+from .configs import model_config, transformer_of
+from .layout import TENSOR_KEYS, weight_files
 from .repository import Repository
 
 GENERATION_CONFIG = "generation_config.json"
@@ -17,14 +19,7 @@ INPUTS = (INPUT_IDS, ATTENTION_MASK, DECODER_IDS)
 _OTHER_HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
 _MODELS_WITH_HEADS = ("MTModel", "LMHeadModel", "EncoderDecoderModel")
 _DECODER_KEYS = ("decoder_layers", "num_decoder_layers", "decoder_start_token_id")
-_SOUND_AND_IMAGE_KEYS = (
-    "num_mel_bins",
-    "input_feat_per_channel",
-    "conv_dim",
-    "audio_config",
-    "vision_config",
-    "image_size",
-)
+_SOUND_AND_IMAGE_KEYS = (*TENSOR_KEYS, "audio_config", "vision_config")
 _WITHOUT_THE_TASK = "leave out --task generate"
 
 
@@ -57,6 +52,19 @@ def require_encoder_decoder(repository: Repository) -> None:
         raise Unsupported(f"{repository} is a {name}, which was saved without its head for tokens; {_WITHOUT_THE_TASK}")
     if name.endswith(_OTHER_HEADS):
         raise Unsupported(f"{repository} is a {name}, whose head was not trained to give tokens; {_WITHOUT_THE_TASK}")
+
+
+def is_published_to_generate(repository: Repository) -> bool:
+    """Whether it is a checkpoint of a whole encoder-decoder for text, saved with its head for tokens."""
+    if repository.has("modules.json") or not weight_files(repository, transformer_of(repository)):
+        return False
+    if not model_config(repository).architecture.endswith(("ForConditionalGeneration", *_MODELS_WITH_HEADS)):
+        return False
+    try:
+        require_encoder_decoder(repository)
+    except Unsupported:
+        return False
+    return True
 
 
 def stored_generation_config(repository: Repository) -> dict[str, Any]:

@@ -16,9 +16,12 @@ from .repository import Repository
 # "sparse" is a `SparseEncoder`, and "multi-vector" a `MultiVectorEncoder`. "by token" has another head for each token.
 Purpose = Literal["embedder", "reranker", "sparse", "multi-vector", "by token", "plain"]
 
+# In config.json, these show a model whose input is sound or an image.
+TENSOR_KEYS = ("num_mel_bins", "input_feat_per_channel", "conv_dim", "image_size")
+
 _HEADS = ("SequenceClassification", "TokenClassification", "QuestionAnswering", "MaskedLM")
 _TOKENIZERS = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
-_SETTINGS = (".json", ".txt", ".model", ".spm", ".codes", ".jinja", ".metadata")
+_SETTINGS = (".json", ".txt", ".model", ".spm", ".codes", ".tokenizer", ".jinja", ".metadata")
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in the order in which the libraries look for them
 
 
@@ -70,6 +73,13 @@ def require_no_text_options(repository: Repository, takes: TensorInput, settings
     if len(all_modules(repository)) > 1 and settings.pooling != "none":
         advice = "--pooling none gives the outputs from before them"
         raise Unsupported(f"{cause}, and its modules are applied only to a model of text; {advice}")
+
+
+def reads_sound_or_images(repository: Repository) -> bool:
+    """As far as its config shows. A model of speech has a tokenizer too, for what it writes."""
+    config = repository.read(transformer_of(repository).file("config.json"), dict[str, Any])
+    parts = [part for part in (config, config.get("encoder")) if isinstance(part, dict)]
+    return any(part.get(key) for part in parts for key in TENSOR_KEYS)
 
 
 def has_tokenizer(repository: Repository) -> bool:
