@@ -8,6 +8,7 @@ checksums of its files. A process keeps that manifest locked until it ends, and 
 import atexit
 import contextlib
 import logging
+import os
 import secrets
 import shutil
 import sys
