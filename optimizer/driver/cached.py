@@ -20,6 +20,8 @@ from typing import BinaryIO
 import msgspec
 import onnx
 
+from trtfuse.passes.ir.steps import DECODER_IDS
+
 from ..errors import Error, Unsupported
 from ..files import cache_folder
 from ..formats.engine_metadata import metadata_path, size_and_sha256
@@ -141,6 +143,8 @@ def _require_text_inputs(model: str, bundle: Bundle) -> None:
         raise Unsupported(f"{model} has no input of token ids, and {_FOR_TENSORS}")
     if bundle.text is None:
         raise Unsupported(f"{model} takes no text, since {bundle.text_fault or 'it has no tokenizer'}")
+    if bundle.generation_config is None and any(info.name == DECODER_IDS for info in bundle.model.inputs):
+        raise Unsupported(f"{model} has the input {DECODER_IDS}, which no tokenizer fills; give --task generate")
 
 
 def _holds_ids(info: onnx.ValueInfoProto) -> bool:
