@@ -18,6 +18,8 @@ import trtfuse
 from tests.support.checkpoints import exporting_in_process
 from tests.support.compare import assert_close
 from tests.support.repositories import TEXTS, add_modules, mean_embeddings, repository, write_json
+from trtfuse.driver.cached import runnable
+from trtfuse.options import Settings
 from trtfuse.sources import exports
 from trtfuse.sources.child.job import Job
 from trtfuse.sources.hub import open_on_hub
@@ -99,6 +101,19 @@ def test_a_revision_is_pinned_recorded_and_verified_against(hub, cli, tmp_path):
 def test_exports_of_two_revisions_do_not_replace_each_other(hub):
     old, new = (exports._cache_entry(open_on_hub(ID, revision), Job(loader=None)) for revision in ("v1", None))
     assert old.parent != new.parent
+
+
+def test_a_cached_result_is_of_one_commit_and_needs_no_download(hub, tmp_path, monkeypatch):
+    def start():
+        return runnable(ID, Settings(verify=False), 0, [])
+
+    first = start()
+    next(tmp_path.glob(f"downloads/*/snapshots/{NEW}/model.onnx")).unlink()
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert start().path == first.path
+    monkeypatch.setitem(globals(), "NEW", OLD)  # the branch moves
+    assert (first.report.text.truncates_at, start().report.text.truncates_at) == (6, 12)
 
 
 def test_external_data_is_fetched_by_the_names_in_the_graph(hub):
