@@ -19,6 +19,7 @@ class Task(msgspec.Struct, frozen=True):
     labels: list[str] = []  # for `classify` and `entities`: the name of each logit
     activation: Activation | None = None  # what `classify` applies to them
     most_active: Positive | None = None  # for `embed_sparse`: only so many of the largest weights are kept
+    pooling: str | None = None  # for `embed`: the mode of a head that trtfuse attached, or several joined by "+"
 
 
 Tasks = dict[TaskName, Task]

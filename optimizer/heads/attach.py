@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..errors import Error, Unsupported
-from ..formats.tasks import EMBEDDING, LOGITS, STATES
+from ..formats.tasks import EMBEDDING, LOGITS, STATES, Task
 from ..onnx_model.light_model import LightModel
 from ..sources.bundle import PUBLISHED, Bundle
 from ..sources.configs import modules_of
@@ -120,6 +120,8 @@ def _with_pooling(bundle: Bundle, pooling: str, normalize: bool, analyse: Analys
         bundle = replace(bundle, model=with_head(bundle.model, head, _start_of(bundle.model, head, analyse)))
     elif head.output == LOGITS:
         bundle = with_labels(bundle)
+    if head.modes and head.output == EMBEDDING:
+        bundle = replace(bundle, tasks=bundle.tasks | {"embed": Task(EMBEDDING, pooling="+".join(head.modes))})
     return replace(bundle, pooling=pooling, normalize=normalize, is_for_text=True)
 
 

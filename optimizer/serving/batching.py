@@ -19,6 +19,7 @@ from ..runtime.session import Session
 from .config import batches
 
 Item = TypeVar("Item")
+Answer = TypeVar("Answer")
 
 
 def answer(
@@ -45,7 +46,7 @@ def answer(
     return [answers[index] for index in range(len(requests))]
 
 
-def run_together(group: Mapping[int, Item], run: Callable[[list[Item]], list[Arrays]]) -> dict[int, Arrays | Error]:
+def run_together(group: Mapping[int, Item], run: Callable[[list[Item]], list[Answer]]) -> dict[int, Answer | Error]:
     """The outputs or the error for each request, by its index. `run` answers several requests with one batch.
 
     If the batch fails, each request runs alone, so that only those at fault fail. A `DeviceFault` is raised.
@@ -57,7 +58,7 @@ def run_together(group: Mapping[int, Item], run: Callable[[list[Item]], list[Arr
     except Error as error:
         if len(group) == 1:
             return dict.fromkeys(group, error)
-    answers: dict[int, Arrays | Error] = {}
+    answers: dict[int, Answer | Error] = {}
     for index, request in group.items():
         answers |= run_together({index: request}, run)
     return answers

@@ -18,12 +18,14 @@ class Detokenizer:
         self._joiner = Joiner(spec.pieces, self._tokenizer.get_vocab(), spec.special_ids) if spec.pieces else None
         self._cleans_spaces = spec.cleans_spaces
 
-    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
-        """Special tokens give no text. Nor does an id past the vocabulary, where a model's table is larger."""
-        return [self._text([int(number) for number in ids]) for ids in sequences]
+    def decode(self, sequences: Sequence[Sequence[int]], skips_special: bool = True) -> list[str]:
+        """An id past the vocabulary, where a model's table is larger, gives no text."""
+        rows = [[int(number) for number in ids] for ids in sequences]
+        if self._joiner:
+            return [self._cleaned(self._joiner.join(ids, skips_special)) for ids in rows]
+        return [self._cleaned(text) for text in self._tokenizer.decode_batch(rows, skip_special_tokens=skips_special)]
 
-    def _text(self, ids: list[int]) -> str:
-        text = self._joiner.join(ids) if self._joiner else self._tokenizer.decode(ids, skip_special_tokens=True)
+    def _cleaned(self, text: str) -> str:
         if self._cleans_spaces:
             for spaced in _SPACED:
                 text = text.replace(spaced, spaced.strip())

@@ -22,7 +22,7 @@ class Shortener:
         size = _first_size(tokens)
         while 2 * size < len(text):
             part = self._part(text, size)
-            words = self._tokenizer.encode(part, add_special_tokens=False).word_ids
+            words = _encode(self._tokenizer, part).word_ids
             if self._keeps_end:
                 words.reverse()
             if len(words) > tokens + _MARGIN and not (self._needs_whole_words and words[tokens] == words[-1]):
@@ -36,7 +36,7 @@ class Shortener:
         if len(first) < len(second):
             second, first = self.pair((second, first), tokens)
         elif is_long(first, tokens):
-            other = len(self._tokenizer.encode(second, add_special_tokens=False))
+            other = len(_encode(self._tokenizer, second))
             first = self.text(first, max(tokens, other))
         return first, second
 
@@ -51,8 +51,8 @@ def truncated_pair(
     tokenizer: tokenizers.Tokenizer, pair: tuple[str, str], limit: int, keeps_end: bool
 ) -> tokenizers.Encoding:
     """For two long texts. The library would also pair each piece that it cuts off one with each piece of the other."""
-    first = tokenizer.encode(pair[0], add_special_tokens=False)
-    second = tokenizer.encode("", pair[1], add_special_tokens=False)  # as the second, for its type ids
+    first = _encode(tokenizer, pair[0])
+    second = _encode(tokenizer, ("", pair[1]))  # as the second, for its type ids
     room = limit - tokenizer.num_special_tokens_to_add(is_pair=True)
     shorter, longer = (second, first) if len(first) > len(second) else (first, second)
     for_shorter = min(len(shorter), room // 2)
@@ -68,6 +68,11 @@ def are_both_long(pair: tuple[str, str], tokens: int) -> bool:
 
 def is_long(text: str, tokens: int) -> bool:
     return len(text) > 2 * _first_size(tokens)
+
+
+def _encode(tokenizer: tokenizers.Tokenizer, text: str | tuple[str, str]) -> tokenizers.Encoding:
+    """As a batch of one, since `encode` holds the GIL, and with it every other thread."""
+    return tokenizer.encode_batch([text], add_special_tokens=False)[0]
 
 
 def _first_size(tokens: int) -> int:

@@ -38,6 +38,9 @@ class Splitter:
             tokens += [part] if index % 2 else self._pieces(part)
         return tokens
 
+    def join(self, tokens: list[str]) -> str:
+        return str(self._model.decode_pieces(tokens))
+
     def _pieces(self, text: str) -> list[str]:
         if code := _LANGUAGE_CODE.match(text):
             return [code.group(), *self._model.encode(text[code.end() :], out_type=str)]
@@ -56,11 +59,12 @@ class Joiner:
         self._tokens |= {number: token for token, number in (pieces.target_vocabulary or vocabulary).items()}
         self._tokens |= {vocabulary[token.content]: token.content for token in pieces.added}
 
-    def join(self, ids: Iterable[int]) -> str:
-        tokens = [self._tokens[number] for number in ids if number in self._tokens and number not in self._special_ids]
+    def join(self, ids: Iterable[int], skips_special: bool = True) -> str:
+        skipped = self._special_ids if skips_special else ()
+        tokens = [self._tokens[number] for number in ids if number in self._tokens and number not in skipped]
         text, start = "", 0
         for index, token in enumerate(tokens):
-            if token in self._special_tokens:  # the target's vocabulary has it under another id
+            if token in self._special_tokens:  # even if those are skipped, the target's vocabulary has another id
                 text += f"{self._model.decode_pieces(tokens[start:index])}{token} "
                 start = index + 1
         text += self._model.decode_pieces(tokens[start:])

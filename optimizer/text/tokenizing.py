@@ -1,6 +1,7 @@
 """Check what a caller gives as text, and turn it into token ids."""
 
 import functools
+import itertools
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,17 @@ from .spec import DEFAULT_MODE, Expansion, TextSpec
 
 Text = str | tuple[str, str]  # one text, or a pair such as a query and a passage
 MOST_CHARACTERS = 2**22
+
+
+class TooLong(InvalidInput):
+    """A text is past the limit, and may not be cut. The advice depends on how the caller could allow that."""
+
+    def __init__(self, fault: str, advice: str = "shorten it") -> None:
+        super().__init__(f"{fault}; {advice}")
+        self.fault, self.advice = fault, advice
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return type(self), (self.fault, self.advice)
 
 
 @dataclass(slots=True)
@@ -98,12 +110,24 @@ class Tokenizer:
         for text, row in zip(texts, rows):
             if self._most and len(row.ids) > self._most:
                 start = one_line(repr(text[:60] if isinstance(text, str) else [part[:30] for part in text]), 80)
-                raise InvalidInput(f"the text that starts {start} has over {self._most} tokens; {self._advice}")
+                raise TooLong(f"the text that starts {start} has over {self._most} tokens", self._advice)
         is_short = self.limit and self._own_limit and self.limit < self._own_limit
         if is_short and any(len(row.ids) == self.limit for row in rows):
             fault = f"texts are cut at {self.limit} tokens, where the model itself takes {self._own_limit}"
             warnings.warn(f"{fault}; optimize it with a longer --seq to keep more", stacklevel=2)
         return [_expanded(row, self._expansion) for row in rows] if self._expansion else rows
+
+    def from_ids(self, ids: list[int]) -> Tokens:
+        """Ids that the caller has made. Nothing is added, and a cut keeps the special tokens at the ends."""
+        if self._most and len(ids) > self._most:
+            raise TooLong(f"a list of {len(ids)} ids is past the limit of {self._most} tokens", self._advice)
+        if self.limit and len(ids) > self.limit:
+            frame = self._tokenizer.encode("").ids
+            head = list(itertools.takewhile(frame.__contains__, ids[: len(frame)]))
+            tail = list(itertools.takewhile(frame.__contains__, ids[::-1][: len(frame) - len(head)]))[::-1]
+            body, room = ids[len(head) : len(ids) - len(tail)], self.limit - len(head) - len(tail)
+            ids = head + (body[len(body) - room :] if self._spec.truncates_on_left else body[:room]) + tail
+        return Tokens(ids, [0] * len(ids))
 
     def token_id(self, token: str) -> int | None:
         """The id of a token of the vocabulary, such as the language code "de_DE"."""

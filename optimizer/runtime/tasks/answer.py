@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ...formats.tasks import END_LOGITS, Task
+from ...text.spec import TextSpec
 from ...text.tokenizing import as_pair, as_whole_text
 from ...text.windows import Window
 from .call import TextCall, checked, whole_number
@@ -24,17 +25,17 @@ class Answer(TypedDict):
 
 def answer(task: Task, call: TextCall, pairs: Iterable[Sequence[str]], stride: int | None) -> list[Answer]:
     encode = functools.partial(call.runner.windows.of_texts, stride=whole_number("stride", stride, 0))
-    # A model points at its class token to say that there is no answer.
-    decode = functools.partial(_best_span, class_token=-1 if call.runner.spec.pads_on_left else 0)
+    decode = functools.partial(best_span, call.runner.spec)
     found = call.decoded([task.output, END_LOGITS], checked(pairs, "pairs", _as_question_and_context), encode, decode)
-    return [max(spans, key=lambda span: span["score"], default=_no_answer()) for spans in found]
+    return [best_of_windows(spans) for spans in found]
 
 
-def _no_answer() -> Answer:
-    return Answer(answer="", score=0.0, start=0, end=0)
+def best_of_windows(spans: Iterable[Answer]) -> Answer:
+    return max(spans, key=lambda span: span["score"], default=Answer(answer="", score=0.0, start=0, end=0))
 
 
-def _best_span(window: Window, start_logits: np.ndarray, end_logits: np.ndarray, class_token: int) -> Answer:
+def best_span(spec: TextSpec, window: Window, start_logits: np.ndarray, end_logits: np.ndarray) -> Answer:
+    class_token = -1 if spec.pads_on_left else 0  # a model points at it to say that there is no answer
     starts, ends = (_log_probabilities(logits, window.own, class_token) for logits in (start_logits, end_logits))
     past_the_end = np.full(LONGEST_ANSWER - 1, -np.inf)
     # [first token, further tokens]

@@ -43,12 +43,12 @@ class _Word:
 def entities(task: Task, call: TextCall, texts: Iterable[str], stride: int | None) -> list[list[Entity]]:
     windows = call.runner.windows
     encode = functools.partial(windows.of_texts, stride=whole_number("stride", stride, 0))
-    tagger = _Tagger(task.labels, windows.tokenizer, call.runner.spec.unknown_id)
+    tagger = Tagger(task.labels, windows.tokenizer, call.runner.spec.unknown_id)
     found = call.decoded([task.output], checked(texts, "texts", as_whole_text), encode, tagger.entities_in)
-    return [by_window[0] if len(by_window) == 1 else _without_overlaps(by_window) for by_window in found]
+    return [without_overlaps(by_window) for by_window in found]
 
 
-class _Tagger:
+class Tagger:
     def __init__(self, labels: Sequence[str], tokenizer: tokenizers.Tokenizer, unknown_id: int | None) -> None:
         self._labels, self._tokenizer, self._unknown_id = labels, tokenizer, unknown_id
         self._marks_subwords = bool(getattr(tokenizer.model, "continuing_subword_prefix", None))
@@ -100,8 +100,10 @@ def _group_name(label: str) -> str:
     return label.split("-", 1)[-1]
 
 
-def _without_overlaps(by_window: Iterable[list[Entity]]) -> list[Entity]:
+def without_overlaps(by_window: Sequence[list[Entity]]) -> list[Entity]:
     """Of two that overlap, the longer stays, since a window's edge may have cut the other. Next, the score decides."""
+    if len(by_window) == 1:
+        return by_window[0]
     kept: list[Entity] = []
     for entity in sorted((entity for own in by_window for entity in own), key=lambda entity: entity["start"]):
         if kept and entity["start"] < kept[-1]["end"]:

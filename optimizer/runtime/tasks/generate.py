@@ -46,16 +46,19 @@ class TextGenerator:
         """For each text, its `num_return_sequences` results."""
         items = checked(texts, "texts", as_whole_text)
         require_progress(progress)
-        tokenizer = self._tokenizer(truncation=not self._spec.refuses_longer if truncation is None else truncation)
-        settings = self._settings(given, tokenizer)
+        tokenizer = self.tokenizer(truncation)
+        settings = self.settings(given, tokenizer)
         total = len(items) if isinstance(items, Sized) else 0
         results: list[list[Details]] = []
         for chunk in chunks_of(items):
-            sources = [tokens.ids for tokens in tokenizer.encode(chunk)]
-            results += self._decode(sources, settings, len(results), lambda done: progress("Generating", done, total))
+            jobs = self.jobs([tokens.ids for tokens in tokenizer.encode(chunk)], settings, len(results))
+            results += self.run(jobs, len(results), lambda done: progress("Generating", done, total))
         return results
 
-    def _settings(self, given: Mapping[str, Any], tokenizer: Tokenizer) -> SearchSettings:
+    def tokenizer(self, truncation: bool | None) -> Tokenizer:
+        return self._tokenizer(truncation=not self._spec.refuses_longer if truncation is None else truncation)
+
+    def settings(self, given: Mapping[str, Any], tokenizer: Tokenizer) -> SearchSettings:
         with_ids = dict(given)
         for name in _TAKE_A_TOKEN:
             if isinstance(token := given.get(name), str):
@@ -65,9 +68,7 @@ class TextGenerator:
         shape = self._backend.generation
         return search_settings(shape.config, with_ids, shape.vocabulary, shape.longest_output)
 
-    def _decode(
-        self, sources: Sequence[list[int]], settings: SearchSettings, first: int, on_progress: Callable[[int], None]
-    ) -> list[list[Details]]:
+    def jobs(self, sources: Sequence[list[int]], settings: SearchSettings, first: int = 0) -> list[Job]:
         """`first` is the index of the first among the call's texts."""
         interface = self._backend.metadata.interface
         table = next(spec.limit for spec in interface.inputs if spec.name == INPUT_IDS)
@@ -79,7 +80,10 @@ class TextGenerator:
         lengths = [len(ids) for ids in sources]
         packed = {INPUT_IDS: np.concatenate(sources), CU_SEQLENS: np.cumsum([0, *lengths])}
         enforce_on_packed(interface, packed, lengths)
-        jobs = [Job(ids, start_search(settings, ids)) for ids in sources]
+        return [Job(ids, start_search(settings, ids)) for ids in sources]
+
+    def run(self, jobs: Sequence[Job], first: int, on_progress: Callable[[int], None]) -> list[list[Details]]:
+        """Another thread may give the jobs up, which `on_progress` must then answer by raising."""
         longest_first = sorted(jobs, key=lambda job: -len(job.source))  # a batch is padded to its longest text
         self._backend.scheduler.run(longest_first, lambda done: on_progress(first + done))
 

@@ -5,6 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,7 +36,7 @@ _CHUNK_TEXTS, _CHUNK_CHARACTERS = 2048, 2**21
 
 Run = Callable[[Mapping[str, Any]], dict[str, np.ndarray]]
 Encoded = TypeVar("Encoded")
-Item = TypeVar("Item", bound=Text)
+Item = TypeVar("Item", bound=Text | Sequence[int])
 
 
 class TextRunner:
@@ -50,9 +51,9 @@ class TextRunner:
         # Nothing is known of a model that trtfuse did not write, so its rows are batched and never padded.
         free = {"batch"} if backend.metadata.target == "source" else free_axes_of(interface)
         self._rows, self._columns = (size if isinstance(size, int) else None for size in self._inputs[0].shape or ())
-        budget = CPU_TOKENS if backend.device is None else GPU_TOKENS
+        self._budget = CPU_TOKENS if backend.device is None else GPU_TOKENS
         self._limits = BatchLimits(
-            tokens=None if self._rows else budget,
+            tokens=None if self._rows else self._budget,
             rows=self._rows or (None if "batch" in free else 1),
             is_packed=interface.packing is not None,
             columns=self._columns,
@@ -65,17 +66,27 @@ class TextRunner:
         # With a static length, one value for each token looks like a pooled vector of that width.
         self._by_token = {spec.name for spec in interface.outputs} - set(interface.pooled_outputs)
         self._by_token |= {START_LOGITS, END_LOGITS} if "answer" in backend.metadata.tasks else set()
-        self._tokenizers: dict[str, Tokenizer] = {}
+        self._tokenizers: dict[tuple[str, bool | None, bool], Tokenizer] = {}
 
     @property
     def tokenizer(self) -> Tokenizer:
         return self.tokenizer_for(DEFAULT_MODE)
 
-    def tokenizer_for(self, mode: str) -> Tokenizer:
+    def tokenizer_for(self, mode: str, truncation: bool | None = None, on_left: bool | None = None) -> Tokenizer:
+        """`truncation` is as in `Tokenizer`, and `on_left` says where it cuts. None leaves each to the model."""
         mode = mode if mode in self.spec.modes else DEFAULT_MODE
-        if mode not in self._tokenizers:
-            self._tokenizers[mode] = Tokenizer(self.spec, self._longest, self._warns, mode=mode)
-        return self._tokenizers[mode]
+        # Each is a copy of the vocabulary, so those that would behave alike are shared.
+        truncation = None if truncation and not self.spec.refuses_longer else truncation
+        on_left = self.spec.truncates_on_left if on_left is None or truncation is False else on_left
+        if (key := (mode, truncation, on_left)) not in self._tokenizers:
+            spec = replace(self.spec, truncates_on_left=on_left)
+            self._tokenizers[key] = Tokenizer(spec, self._longest, self._warns, truncation, mode)
+        return self._tokenizers[key]
+
+    @property
+    def batch_tokens(self) -> int:
+        """The fewest tokens with which a call runs at full speed."""
+        return self._budget * self._cores
 
     @functools.cached_property
     def windows(self) -> Windows:
@@ -147,7 +158,7 @@ class TextRunner:
             return batches_of_equal_work(lengths, CPU_TOKENS, self._cores)
         return batches_of_like_lengths(lengths, self._limits)
 
-    def _require_one_type(self, rows: Sequence[Tokens]) -> None:
+    def require_one_type(self, rows: Sequence[Tokens]) -> None:
         if self.spec.lacks_type_ids and any(any(row.type_ids) for row in rows):
             raise Unsupported(f"this model takes no pairs, since {LACKS_TYPE_IDS}")
 
@@ -155,7 +166,7 @@ class TextRunner:
         if (packing := self._interface.packing) is None:
             missing = self._rows - len(rows) if self._rows else 0  # a static batch is filled with its last row
             return self.padded(rows + [rows[-1]] * missing)
-        self._require_one_type(rows)
+        self.require_one_type(rows)
         feed = {CU_SEQLENS: np.array([0, *itertools.accumulate(len(row.ids) for row in rows)], np.int32)}
         for spec in self._inputs:
             if spec.name != packing.dropped:
@@ -165,7 +176,7 @@ class TextRunner:
 
     def padded(self, rows: Sequence[Tokens]) -> dict[str, np.ndarray]:
         """The source's own inputs for these rows."""
-        self._require_one_type(rows)
+        self.require_one_type(rows)
         interface, feed = self._interface, {}
         columns = self._columns or max(1, *(len(row.ids) for row in rows))
         for spec in self._inputs:
@@ -213,9 +224,14 @@ def in_groups(texts: Iterable[Item], most_texts: int, most_characters: int) -> I
     chunk, characters = [], 0
     for text in texts:
         chunk.append(text)
-        characters += len(text) if isinstance(text, str) else sum(map(len, text))
+        characters += size_of(text)
         if len(chunk) == most_texts or characters >= most_characters:
             yield chunk
             chunk, characters = [], 0
     if chunk:
         yield chunk
+
+
+def size_of(text: Text | Sequence[int]) -> int:
+    """The characters of a text or a pair, or the number of token ids."""
+    return sum(map(len, text)) if isinstance(text, tuple) else len(text)

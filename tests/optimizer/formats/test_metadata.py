@@ -70,7 +70,7 @@ HARMLESS_FOR_AN_ENGINE = {
 
 
 def task(output):
-    return {"output": output, "labels": [], "activation": None, "most_active": None}
+    return {"output": output, "labels": [], "activation": None, "most_active": None, "pooling": None}
 
 
 def paths(value, path=()):

@@ -58,7 +58,9 @@ def test_what_an_absent_key_meant():
     assert (engine["inputs"][0]["marks"], engine["inputs"][0]["takes_any_id"]) == ([], False)
 
     reranker = upgrade_fused(stored_in(STORED / "bea1d31/reranker.onnx"))
-    assert reranker["tasks"] == {"score": {"output": "logits", "labels": [], "activation": None, "most_active": None}}
+    assert reranker["tasks"] == {
+        "score": {"output": "logits", "labels": [], "activation": None, "most_active": None, "pooling": None}
+    }
     assert reranker["assumes"]["hidden_ids"] == {}
     text = reranker["text"]
     assert (text["gives_type_ids"], text["refuses_longer"], text["splits_special_tokens"]) == (True, False, False)
