@@ -11,7 +11,7 @@ import trtfuse
 
 from ..files import json_bytes, require_writable, write_bytes
 from ..options import Settings
-from . import flags
+from . import flags, serve_flags
 from .console import progress_bar, say, say_rows
 
 if TYPE_CHECKING:
@@ -19,19 +19,12 @@ if TYPE_CHECKING:
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-# The options of `embed` that a result cannot take. A Hugging Face id may hold a result, so it can take `revision`.
+# The options of `embed` and `serve` that a result cannot take. A Hugging Face id may hold one, so it takes `revision`.
 _FOR_A_SOURCE = (
-    "route",
-    "stock_classes",
-    "pooling",
-    "max_length",
-    "precision",
-    "varlen",
-    "quantize",
-    "samples",
-    "tolerance",
-    "no_verify",
+    *("route", "stock_classes", "pooling", "max_length", "precision", "dtype", "varlen", "quantize"),
+    *("target", "batch", "seq", "samples", "keep_fp32", "tolerance", "no_verify"),
 )
+_PRECISIONS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}  # by TEI's names
 
 
 def _show_version(wanted: bool) -> None:
@@ -72,6 +65,10 @@ def _settings(arguments: Mapping[str, Any], **overrides: Any) -> Settings:
     """The settings among a command's arguments, which it passes as `locals()`."""
     given = {name: value for name, value in arguments.items() if value is not None}  # a flag left out is None
     return Settings.from_arguments(given, **{"verify": not given.get("no_verify")} | overrides)
+
+
+def _source_flags(arguments: Mapping[str, Any]) -> list[str]:
+    return [f"--{name.replace('_', '-')}" for name in _FOR_A_SOURCE if arguments.get(name) not in (None, False, [])]
 
 
 def _finish(result: "trtfuse.Result", output: str, report: str | None) -> None:
@@ -198,8 +195,63 @@ def embed(
 
     job = EmbedJob(**{own.name: given[own.name] for own in fields(EmbedJob)})
     settings = _settings(given, varlen=varlen, normalize=False)  # vectors are normalized once they are cut
-    source_flags = [f"--{name.replace('_', '-')}" for name in _FOR_A_SOURCE if given[name] not in (None, False)]
-    embed_file(job, settings, source_flags)
+    embed_file(job, settings, _source_flags(given))
+
+
+@app.command(cls=serve_flags.ServeCommand)
+def serve(
+    model: serve_flags.Model = None,
+    model_id: serve_flags.ModelId = None,
+    host: serve_flags.Host = None,
+    port: serve_flags.Port = None,
+    api_key: serve_flags.ApiKey = None,
+    served_model_name: serve_flags.Name = None,
+    auto_truncate: serve_flags.AutoTruncate = None,
+    default_prompt: serve_flags.DefaultPrompt = None,
+    default_prompt_name: serve_flags.DefaultPromptName = None,
+    max_batch_tokens: serve_flags.BatchTokens = None,
+    max_batch_requests: serve_flags.BatchRequests = None,
+    max_client_batch_size: serve_flags.ClientBatchSize = None,
+    max_concurrent_requests: serve_flags.ConcurrentRequests = None,
+    payload_limit: serve_flags.PayloadLimit = None,
+    tokenization_workers: serve_flags.Workers = None,
+    cache_tokens: serve_flags.CacheTokens = None,
+    device: flags.Device = None,
+    threads: flags.Threads = None,
+    revision: serve_flags.Revision = None,
+    task: serve_flags.Task = None,
+    route: flags.Route = None,
+    stock_classes: flags.StockClasses = False,
+    pooling: serve_flags.Pooling = None,
+    max_length: flags.MaxLength = None,
+    precision: flags.Precision = None,
+    dtype: serve_flags.Dtype = None,
+    varlen: serve_flags.Varlen = None,
+    quantize: flags.Quantize = None,
+    target: flags.BuildTarget = None,
+    batch: flags.Batch = None,
+    seq: flags.Seq = None,
+    samples: flags.Samples = None,
+    keep_fp32: flags.KeepFp32 = None,
+    tolerance: flags.Tolerance = None,
+    no_verify: flags.NoVerify = False,
+    verbose: flags.Verbose = False,
+) -> None:
+    """Serve a model over HTTP, as OpenAI's embeddings API and Text Embeddings Inference do.
+
+    A source is optimized and verified for this machine once, and cached. The options from --revision to --no-verify
+    are for that.
+    """
+    given = dict(locals())
+    from .serving import serve_model, server_options
+
+    settings = _settings(
+        given,
+        pooling="last" if pooling == "last-token" else pooling,
+        precision=precision or _PRECISIONS.get(dtype or ""),
+        varlen=varlen or "auto",
+    )
+    serve_model(server_options(given), settings, _source_flags(given), device, threads, cache_tokens)
 
 
 @app.command()

@@ -1,8 +1,10 @@
 """Write to the terminal. Names from a model are printed as plain text, never as markup or control codes."""
 
 import contextlib
+import functools
 import logging
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 from rich.console import Console
@@ -72,3 +74,12 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
     finally:
         if is_shown:
             bar.stop()
+
+
+@contextlib.contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Show each warning once, as a line without Python's file and source."""
+    say_once = functools.cache(lambda text: say(f"warning: {text}", stderr=True))
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: say_once(str(message))
+        yield

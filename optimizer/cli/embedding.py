@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import tempfile
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,9 +22,9 @@ from ..options import Settings
 from ..result import Result
 from ..runtime.session import Session, load
 from ..sources.resolve import resolve
-from .console import say, say_rows
+from .console import plain_warnings, say_rows
 from .long_progress import long_progress
-from .summary import verification_rows
+from .summary import source_rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +54,7 @@ def embed_file(job: EmbedJob, settings: Settings, source_flags: Sequence[str]) -
         os.environ.setdefault("RAYON_NUM_THREADS", str(job.threads))  # the tokenizer's
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_plain_warnings())
+        stack.enter_context(plain_warnings())
         corpus = stack.enter_context(open_corpus(job.texts, job.field))
         if corpus.is_read_from(job.output):
             raise Error(f"cannot write {job.output}: the texts are read from it; choose another name")
@@ -105,17 +104,5 @@ def _optimized(job: EmbedJob, settings: Settings, folder: Path) -> Result:
         require_writable(job.output, *bundle.model.paths)
         require_options_fit(bundle, job.prompt_name, job.prompt, job.dimensions)
         result = optimize_to_run(bundle, settings, job.device or 0, folder)
-    report = result.report
-    rows = [("Model", f"{job.model} ({report.precision}, varlen {report.varlen})")]
-    rows += verification_rows(report.verification)
-    say_rows([*rows, *(("Note", note) for note in report.notes)])
+    say_rows(source_rows(job.model, result.report))
     return result
-
-
-@contextlib.contextmanager
-def _plain_warnings() -> Iterator[None]:
-    """Show each warning once, as a line without Python's file and source."""
-    say_once = functools.cache(lambda text: say(f"warning: {text}", stderr=True))
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: say_once(str(message))
-        yield

@@ -146,6 +146,12 @@ def say_race(found: dict[str, Any]) -> None:
         say(note)
 
 
+def source_rows(model: str, report: Report) -> list[tuple[str, str]]:
+    """For a command that optimizes a source only to run it."""
+    rows = [("Model", f"{model} ({report.precision}, varlen {report.varlen})"), *verification_rows(report.verification)]
+    return [*rows, *(("Note", note) for note in report.notes)]
+
+
 def verification_rows(found: Verification | None) -> list[tuple[str, str]]:
     if found is None:
         return [("Verified", "nothing, as --no-verify asks")]

@@ -1,1 +1,1 @@
-"""Serving through Triton Inference Server."""
+"""Serving through Triton Inference Server, and in `http` through a server of our own."""

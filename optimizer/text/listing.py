@@ -49,7 +49,7 @@ class TokenLister:
             elif self._splitter:
                 starts.append(self._splitter.join(encoding.tokens[:count]))
             else:
-                starts.append(text[: encoding.token_to_chars(count - 1)[1]])
+                starts.append(text[: encoding.offsets[count - 1][1]])
         return starts
 
     def _encodings(self, texts: Sequence[str], adds_special: bool) -> list[tokenizers.Encoding]:

@@ -117,6 +117,10 @@ class Tokenizer:
             warnings.warn(f"{fault}; optimize it with a longer --seq to keep more", stacklevel=2)
         return [_expanded(row, self._expansion) for row in rows] if self._expansion else rows
 
+    @functools.cached_property
+    def vocabulary_size(self) -> int:
+        return max(self._tokenizer.get_vocab().values()) + 1
+
     def from_ids(self, ids: list[int]) -> Tokens:
         """Ids that the caller has made. Nothing is added, and a cut keeps the special tokens at the ends."""
         if self._most and len(ids) > self._most:

@@ -1,6 +1,6 @@
 """Read a text of any length in overlapping windows, and keep track of where each token stands in it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,32 +35,41 @@ class Windows:
         self._spec, self._limit = spec, length_limit(spec, longest)
         self.tokenizer = set_up_tokenizer(spec, None)
 
-    def of_texts(self, texts: Sequence[Text], stride: int | None) -> list[list[Window]]:
-        """A text with no token has no window. Of a question and its context, the context is the text."""
+    def of_texts(self, texts: Sequence[Text], stride: int | None, most_tokens: int | None = None) -> list[list[Window]]:
+        """A text with no token has no window. Of a question and its context, the context is the text.
+
+        It refuses texts whose windows together would have more than `most_tokens`.
+        """
         # Models that pad on the left are trained with the question last.
         given = [text[::-1] if isinstance(text, tuple) and self._spec.pads_on_left else text for text in texts]
         try:
             encodings = self.tokenizer.encode_batch(given)
         except Exception as error:  # the library raises no class of its own
             raise Error(f"the tokenizer failed: {one_line(error, 150)}") from None
-        return [self._windows(text, encoding, stride) for text, encoding in zip(texts, encodings)]
+        found: list[list[Window]] = [[] for _ in texts]
+        tokens = 0
+        for own, text, encoding in zip(found, texts, encodings):
+            for window in self._windows(text, encoding, stride):
+                own.append(window)
+                tokens += len(window.ids)
+                if most_tokens and tokens > most_tokens:
+                    raise InvalidInput(f"the windows have over {most_tokens:,} tokens; lower the stride, or send less")
+        return found
 
-    def _windows(self, item: Text, encoding: tokenizers.Encoding, stride: int | None) -> list[Window]:
+    def _windows(self, item: Text, encoding: tokenizers.Encoding, stride: int | None) -> Iterator[Window]:
         text = item if isinstance(item, str) else item[1]
         sequence = 0 if isinstance(item, str) or self._spec.pads_on_left else 1
         sequences, ids = encoding.sequence_ids, encoding.ids
         if not (count := sequences.count(sequence)):
-            return []
+            return
         type_ids = encoding.type_ids if self._spec.gives_type_ids else [0] * len(ids)
         first = sequences.index(sequence)
         end = first + count
         offsets = np.array(encoding.offsets[first:end], np.int32)
-        windows = []
         for start, stop in self._ranges(count, len(ids) - count, stride, item):
             own = slice(first + start, first + stop)
             window_ids, window_types = (row[:first] + row[own] + row[end:] for row in (ids, type_ids))
-            windows.append(Window(window_ids, window_types, text=text, first=first, offsets=offsets[start:stop]))
-        return windows
+            yield Window(window_ids, window_types, text=text, first=first, offsets=offsets[start:stop])
 
     def _ranges(self, count: int, others: int, stride: int | None, item: Text) -> list[tuple[int, int]]:
         """Which of a text's `count` tokens go into each window, beside `others` that are in all."""

@@ -16,6 +16,7 @@ from tests.support.encoders import encoder
 from tests.support.examples import COUNTS, INPUTS, SOURCE, WANT
 from trtfuse.cli.commands import app
 from trtfuse.options import Settings
+from trtfuse.serving.http.options import ServerOptions
 
 pytestmark = pytest.mark.usefixtures("fused_once")
 
@@ -41,6 +42,8 @@ def test_no_argument_is_lost_on_its_way_to_the_settings():
         own = {"no_verify", "verbose", "report", "html", "runs"}
         if command.callback.__name__ == "embed":
             own |= {"texts", "field", "prompt", "prompt_name", "dimensions", "device", "threads"}
+        if command.callback.__name__ == "serve":
+            own |= {"dtype", "cache_tokens", "device", "threads", *ServerOptions.__dataclass_fields__}
         assert set(inspect.signature(command.callback).parameters) <= SETTINGS | OPERANDS | own
 
 

@@ -18,7 +18,7 @@ from ...formats.tasks import END_LOGITS, START_LOGITS
 from ...formats.text_inputs import longest_text
 from ...options import Progress, silent
 from ...text.spec import DEFAULT_MODE, LACKS_TYPE_IDS, TextSpec
-from ...text.tokenizing import Text, Tokenizer, Tokens
+from ...text.tokenizing import Text, Tokenizer, Tokens, length_limit
 from ...text.windows import Windows
 from ..backends.base import Backend
 from ..batching import (
@@ -82,6 +82,11 @@ class TextRunner:
             spec = replace(self.spec, truncates_on_left=on_left)
             self._tokenizers[key] = Tokenizer(spec, self._longest, self._warns, truncation, mode)
         return self._tokenizers[key]
+
+    @property
+    def longest_input(self) -> int | None:
+        """In tokens."""
+        return length_limit(self.spec, self._longest)
 
     @property
     def batch_tokens(self) -> int:

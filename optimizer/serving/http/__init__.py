@@ -1,0 +1,1 @@
+"""`trtfuse serve`: one model behind the HTTP interfaces of OpenAI and Text Embeddings Inference (TEI)."""

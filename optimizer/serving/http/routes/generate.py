@@ -1,0 +1,60 @@
+"""New text, in the shape of Text Generation Inference (TGI). The settings are those of `Session.generate`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from ....errors import InvalidInput, one_line
+from ....formats.search_settings import SearchSettings
+from ....text.tokenizing import Tokenizer
+from ..call import Call
+from ..model import ServedModel
+from .route import Route
+
+# TGI's clients send these even where they ask for nothing, as null, false or an empty list.
+_OF_TGI = {
+    *("adapter_id", "best_of", "decoder_input_details", "details", "frequency_penalty", "grammar"),
+    *("return_full_text", "stop", "stop_sequences", "top_n_tokens", "truncate", "typical_p", "watermark"),
+}
+
+
+class GenerateRequest(msgspec.Struct):
+    """`parameters` has `truncation`, and the settings of `generate` in transformers, such as `num_beams`."""
+
+    inputs: str | list[str]
+    parameters: dict[str, Any] | None = None
+    stream: bool | None = False
+
+
+class Generated(msgspec.Struct, omit_defaults=True):
+    """With `num_return_sequences` above 1, `generated_texts` has them all."""
+
+    generated_text: str
+    generated_texts: list[str] | None = None
+
+
+async def generate(call: Call, request: GenerateRequest) -> Generated | list[Generated]:
+    if request.stream:
+        raise InvalidInput("this server gives each answer whole, so stream must be false")
+    texts = [request.inputs] if isinstance(request.inputs, str) else request.inputs
+    call.admit("inputs", texts, is_single=isinstance(request.inputs, str))
+    tokenizer, settings = await call.in_thread(_read_parameters, call.model, request.parameters or {})
+    rows = await call.one_row_each(texts, lambda group: [[row] if row.ids else [] for row in tokenizer.encode(group)])
+    replies = []
+    for own in await call.generate(rows, settings):
+        found = [one["text"] for one in own]
+        replies.append(Generated(found[0], found if len(found) > 1 else None))
+    return replies[0] if isinstance(request.inputs, str) else replies
+
+
+def _read_parameters(model: ServedModel, parameters: Mapping[str, Any]) -> tuple[Tokenizer, SearchSettings]:
+    given = {name: value for name, value in parameters.items() if value or name not in _OF_TGI}
+    if not isinstance(truncation := given.pop("truncation", None), bool | None):
+        raise InvalidInput(f"truncation must be true or false, not {one_line(repr(truncation), 60)}")
+    assert model.generator is not None
+    tokenizer = model.source_tokenizer(truncation)
+    return tokenizer, model.generator.settings(given, tokenizer)
+
+
+GENERATE = Route(("/generate",), "New text", ("generate",), GenerateRequest, Generated | list[Generated], generate)
