@@ -1,6 +1,5 @@
 """1,000 texts beside the `transformers` pipeline on the CPU: python -m benchmarks.tasks.race [METHOD ...]"""
 
-import re
 import sys
 import time
 from collections.abc import Callable
@@ -9,11 +8,10 @@ import numpy as np
 
 import trtfuse
 from benchmarks.tasks.checkpoints import CHECKPOINTS, largest_difference, pipeline_for
-from benchmarks.text.corpus import paragraphs
+from benchmarks.text.corpus import corpora
 from trtfuse.timing import interleaved
 
-TEXTS, TO_TUNE, ROUNDS = 1000, 128, 4
-DISTINCT = 800  # about as many paragraphs as there are. No contender remembers a text.
+TO_TUNE, ROUNDS = 128, 4
 QUANTIZE = {"fp32": None, "int8": "int8"}
 BATCH_SIZES = (1, 2, 4, 8, 16, 32)
 
@@ -44,12 +42,6 @@ def race(pipeline: Callable[..., list], ours: dict[str, Callable[[list[str]], li
     rounded, wanted = ([[one | {"score": 0} for one in own] for own in results[name]] for name in ("int8", "pipeline"))
     alike = sum(ours == theirs for ours, theirs in zip(rounded, wanted))
     print(f"  int8 has its labels and spans for {alike} texts", flush=True)
-
-
-def corpora() -> dict[str, list[str]]:
-    distinct = paragraphs(DISTINCT)
-    sentences = [sentence for text in distinct for sentence in re.split(r"(?<=\.) (?=[A-Z])", text)]
-    return {"sentences": sentences[:TEXTS], "paragraphs": (distinct * 2)[:TEXTS]}
 
 
 def main(method: str) -> None:

@@ -13,3 +13,10 @@ def paragraphs(count: int, longest: int | None = None) -> list[str]:
     if longest is not None:
         prose = [text for text in prose if len(text) < longest]
     return [prose[index] for index in np.random.default_rng(0).choice(len(prose), count, replace=False)]
+
+
+def corpora() -> dict[str, list[str]]:
+    """1,000 texts of each kind. There are only about 800 paragraphs, so some repeat. No contender remembers a text."""
+    distinct = paragraphs(800)
+    sentences = [sentence for text in distinct for sentence in re.split(r"(?<=\.) (?=[A-Z])", text)]
+    return {"sentences": sentences[:1000], "paragraphs": (distinct * 2)[:1000]}
