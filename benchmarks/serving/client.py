@@ -40,12 +40,12 @@ class Connection:
     async def to(cls, port: int) -> Self:
         return cls(*await asyncio.open_connection("127.0.0.1", port))
 
-    def send(self, path: str, body: object = None) -> None:
-        """A GET if there is no body. Bytes are sent as they are, and anything else as JSON."""
+    def send(self, path: str, body: object = None, withheld: int = 0) -> None:
+        """A GET if there is no body. Bytes go as they are, and anything else as JSON, less the last `withheld`."""
         content = b"" if body is None else body if isinstance(body, bytes) else json.dumps(body).encode()
         head = f"{'GET' if body is None else 'POST'} {path} HTTP/1.1\r\nHost: localhost\r\n"
         head += f"Content-Type: application/json\r\nContent-Length: {len(content)}\r\n\r\n"
-        self._writer.write(head.encode() + content)
+        self._writer.write(head.encode() + content[: len(content) - withheld])
 
     async def receive(self) -> tuple[int, bytes]:
         head = await self._reader.readuntil(b"\r\n\r\n")
