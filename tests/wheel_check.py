@@ -5,10 +5,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from openai import OpenAI
 from sentence_transformers import SentenceTransformer
 
 import trtfuse
 from tests.support.sentences import AWKWARD_TEXTS, SENTENCES, cosines
+from tests.support.servers import command
 
 
 def main(folder):
@@ -17,6 +19,10 @@ def main(folder):
     want = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu").encode(texts)
     for name in ("minilm.onnx", "from-onnx.onnx"):
         np.testing.assert_allclose(trtfuse.load(folder / name).embed(texts), want, rtol=0, atol=1e-4, err_msg=name)
+    with command("sentence-transformers/all-MiniLM-L6-v2") as server:
+        client = OpenAI(base_url=f"{server.url}/v1", api_key="none")
+        served = client.embeddings.create(model="minilm", input=list(SENTENCES)).data
+    np.testing.assert_allclose([one.embedding for one in served], want[: len(SENTENCES)], rtol=0, atol=1e-4)
     in_int8 = trtfuse.load(folder / "minilm-int8.onnx").embed(texts)
     cosine = cosines(in_int8, want).mean()
     assert cosine >= 0.997, cosine

@@ -213,7 +213,7 @@ def _server_notes(backend: str, report: Report) -> list[str]:
         return [f"{needs}: install {where}", *leaks]
     notes = [f"{needs}; a server image has one fixed release, so run deploy inside that image"]
     harm = "give another client wrong rows" if report.varlen == "packed" else "fail its whole batch"
-    notes.append(f"this backend checks no request, so a bad one can {harm}; see docs/serving.md")
+    notes.append(f"this backend checks no request, so a bad one can {harm}; see docs/triton.md")
     if report.text:
         notes.append("this backend takes token ids only; --backend python also takes text")
     return notes + leaks
