@@ -7,35 +7,14 @@ import socket
 from collections.abc import Callable, Iterator
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from ...errors import Error, one_line
 from .app import application
 from .bodies import STALL_SECONDS
+from .connection import Connection
 from .service import Service
 
-_MOST_HEADER_BYTES = 2**16
 _IDLE_SECONDS = 75  # longer than clients and load balancers keep a connection, so that they are the ones to close it
-
-
-class _LimitedHeaders(HttpToolsProtocol):
-    """The parser of httptools is the fast one, and by itself it would keep headers of any size."""
-
-    _header_bytes = 0
-
-    def data_received(self, data: bytes) -> None:
-        self._header_bytes += len(data)
-        super().data_received(data)
-        if self._header_bytes > _MOST_HEADER_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The headers are over {_MOST_HEADER_BYTES} bytes.")
-
-    def on_body(self, body: bytes) -> None:
-        self._header_bytes = 0
-        super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        self._header_bytes = 0
-        super().on_message_complete()
 
 
 def bound_socket(host: str, port: int) -> socket.socket:
@@ -67,7 +46,7 @@ def _explaining(host: str, port: int) -> Iterator[None]:
 def http_server(service: Service) -> uvicorn.Server:
     config = uvicorn.Config(
         application(service),
-        http=_LimitedHeaders,
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,
