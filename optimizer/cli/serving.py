@@ -70,6 +70,6 @@ def serve_model(
 def _service_rows(service: Service, backend: Backend) -> list[tuple[str, str]]:
     model = service.model
     rows = [("Runs in", backend.on), ("Routes", " ".join(route.paths[0] for route in served_routes(model)))]
-    if model.longest and not (model.has("entities") or model.has("answer")):
+    if model.longest and not model.reads_windows:
         rows.append(("Texts", f"are {'cut at' if model.truncates else 'refused past'} {model.longest} tokens"))
     return rows

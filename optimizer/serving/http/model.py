@@ -46,6 +46,8 @@ class ServedModel:
         self._call = TextCall(self.runner, Session(backend).run, silent)
         self._embedder = Embedder(self.metadata.precision)
         self.prompt(None)  # a default that the model cannot take would fail every request
+        if self.flag_prompt and self.reads_windows:
+            raise Unsupported(f"{options.model_id} points to places in a text, so it takes no default prompt")
 
     @functools.cached_property
     def lister(self) -> TokenLister:
@@ -65,6 +67,16 @@ class ServedModel:
         """Whether a longer input is cut, unless its request says otherwise."""
         asked = self._options.auto_truncate
         return not self.spec.refuses_longer if asked is None else asked
+
+    @property
+    def reads_windows(self) -> bool:
+        """Whether it takes a text of any length, a part at a time."""
+        return self.has("entities") or self.has("answer")
+
+    @property
+    def flag_prompt(self) -> str:
+        """The default that the server was given, for a task to which the checkpoint's own does not apply."""
+        return "" if self.prompt_choice(None) == (None, None) else self.prompt(None)
 
     def has(self, method: TaskName) -> bool:
         return method in self.metadata.methods
@@ -115,7 +127,10 @@ class ServedModel:
         with contextlib.suppress(InvalidInput):
             (row,) = self.runner.tokenizer.encode([_PROBE])
             outputs = [self.task(method).output for method in self.metadata.methods]
-            list(self.run_rows(outputs, [row] * min(self.runner.batch_tokens // 16 // len(row.ids) + 1, 4096)))
+            copies = self.runner.batch_tokens // 16 // max(len(row.ids), 1) + 1
+            list(self.run_rows(outputs, [row] * min(copies, 4096)))
+        if self.reads_windows:
+            self.runner.windows.of_texts([], stride=None)  # it has a tokenizer of its own to load
         if self.has("embed"):
             with contextlib.suppress(Unsupported):
                 self.cut(normalize=False, dimensions=1)

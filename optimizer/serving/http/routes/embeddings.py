@@ -64,7 +64,8 @@ class EmbedAllRequest(Texts):
 
 async def embed_all(call: Call, request: EmbedAllRequest) -> list[np.ndarray]:
     model = call.model
-    prompt_name, prompt = model.prompt_choice(request.prompt_name)
+    _, named = mode_and_prompt_name(model.spec, request.mode, request.prompt_name, None)  # a mode names its prompt
+    prompt_name, prompt = model.prompt_choice(named)
     mode, prompt_name = mode_and_prompt_name(model.spec, request.mode, prompt_name, prompt)
     encode = request.encoder(model, model.spec.prompt(prompt_name, prompt), mode)
     rows = await call.one_row_each(request.admitted(call), encode)

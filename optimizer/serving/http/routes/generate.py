@@ -1,13 +1,14 @@
 """New text, in the shape of Text Generation Inference (TGI). The settings are those of `Session.generate`."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from ....errors import InvalidInput, one_line
 from ....formats.search_settings import SearchSettings
-from ....text.tokenizing import Tokenizer
+from ....text.tokenizing import Tokenizer, Tokens, TooLong
 from ..call import Call
 from ..model import ServedModel
 from .route import Route
@@ -40,12 +41,19 @@ async def generate(call: Call, request: GenerateRequest) -> Generated | list[Gen
     texts = [request.inputs] if isinstance(request.inputs, str) else request.inputs
     call.admit("inputs", texts, is_single=isinstance(request.inputs, str))
     tokenizer, settings = await call.in_thread(_read_parameters, call.model, request.parameters or {})
-    rows = await call.one_row_each(texts, lambda group: [[row] if row.ids else [] for row in tokenizer.encode(group)])
+    rows = await call.one_row_each(texts, functools.partial(_encode, tokenizer, call.model.flag_prompt))
     replies = []
     for own in await call.generate(rows, settings):
         found = [one["text"] for one in own]
         replies.append(Generated(found[0], found if len(found) > 1 else None))
     return replies[0] if isinstance(request.inputs, str) else replies
+
+
+def _encode(tokenizer: Tokenizer, prompt: str, texts: Sequence[str]) -> list[list[Tokens]]:
+    try:
+        return [[row] if row.ids else [] for row in tokenizer.encode(texts, prompt)]
+    except TooLong as error:
+        raise InvalidInput(f'{error.fault}; shorten it, or send "truncation": true in parameters') from None
 
 
 def _read_parameters(model: ServedModel, parameters: Mapping[str, Any]) -> tuple[Tokenizer, SearchSettings]:

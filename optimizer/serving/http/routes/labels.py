@@ -40,7 +40,7 @@ async def predict(call: Call, request: PredictRequest) -> list[Label] | list[lis
     call.admit("inputs", inputs, is_single)
     names = label_names(model)
     if model.has("classify"):
-        encode, function = request.encoder(model, "", CLASSIFY), model.task("classify").activation
+        encode, function = request.encoder(model, model.flag_prompt, CLASSIFY), model.task("classify").activation
     else:
         encode, function = request.encoder(model, model.prompt(None)), "Sigmoid" if len(names) == 1 else "Softmax"
         if model.spec.chat and any(isinstance(one, str) for one in inputs):
