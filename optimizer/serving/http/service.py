@@ -1,10 +1,15 @@
 """`Service`: all that the requests to one server share."""
 
 import asyncio
+import logging
+from collections.abc import Generator, Sequence
 
-from ...errors import DeviceFault
+import numpy as np
+
+from ...errors import DeviceFault, RunFailed
 from ...formats.generation import MOST_ROWS
 from ...runtime.backends.base import Backend
+from ...text.tokenizing import Tokens
 from .batcher import Batcher
 from .capacity import Capacity
 from .lanes import Lane
@@ -12,6 +17,8 @@ from .metrics import Metrics
 from .model import ServedModel
 from .options import ServerOptions
 from .refusals import Refusal, refusal_for
+
+logger = logging.getLogger(__name__)
 
 
 class Service:
@@ -26,9 +33,19 @@ class Service:
         self.generating = Lane("generate", MOST_ROWS)
         # A larger batch would be no faster, and a small request would wait longer for its end.
         tokens = min(filter(None, (options.max_batch_tokens, self.model.runner.batch_tokens)))
-        self.batcher = Batcher(self.model.run_rows, tokens, options.max_batch_requests, self.metrics)
-        self.metrics.queue_size.set_function(self._waiting_inputs)
         self.health = Health(self.model)
+        self.batcher = Batcher(self._run_rows, tokens, options.max_batch_requests, self.metrics)
+        self.metrics.queue_size.set_function(self._waiting_inputs)
+
+    def _run_rows(
+        self, outputs: Sequence[str], rows: Sequence[Tokens]
+    ) -> Generator[tuple[int, list[np.ndarray]], None, None]:
+        """A failure is noted here too, since a device that hangs before it fails may have no client left to tell."""
+        try:
+            yield from self.model.run_rows(outputs, rows)
+        except (RunFailed, DeviceFault) as error:
+            self.health.note_failure(error)
+            raise
 
     def _waiting_inputs(self) -> int:
         return self.capacity.inputs if self.model.generator else self.batcher.waiting_rows
@@ -53,8 +70,9 @@ class Health:
 
     def note_failure(self, error: BaseException) -> None:
         self._failures += 1
-        if isinstance(error, DeviceFault):
-            self._fault = self._fault or str(error)
+        if isinstance(error, DeviceFault) and self._fault is None:
+            self._fault = str(error)
+            logger.error("%s", refusal_for(error))
 
     def require_device(self) -> None:
         if self._fault is not None:
