@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
-from ..errors import InvalidInput, Unsupported
+from ..errors import InvalidInput, Unsupported, one_line
 
 InputRole = Literal["ids", "type_ids", "mask", "positions", "pooling_mask", "key_mask"]
 POOLING_MASK = "pooling_mask"  # the input, 0 at a prompt's tokens, of a model that leaves those out of its pooling
@@ -116,7 +116,8 @@ class TextSpec:
             raise InvalidInput(f"prompt must be a str, not {type(given).__name__}")
         if given is None and (name := self.default_prompt if name is None else name) is not None:
             if not isinstance(name, str) or name not in self.prompts:
-                raise InvalidInput(f"there is no prompt {name!r}; the model has {', '.join(self.prompts) or 'none'}")
+                known = ", ".join(self.prompts) or "none"
+                raise InvalidInput(f"there is no prompt {one_line(repr(name), 60)}; the model has {known}")
             given = self.prompts[name]
         if given and not self.takes_prompts:
             cause = "the model leaves a prompt out of its pooling, and this file has no input for that"

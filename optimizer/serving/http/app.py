@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .bodies import json_response, to_json
+from .bodies import to_json
 from .endpoint import Endpoint, refused
 from .refusals import Refusal
 from .routes import info
@@ -48,7 +48,8 @@ def application(service: Service) -> ASGIApp:
     routes += [Route(path, Endpoint(service, default_route), methods=["POST"]) for path in DEFAULT_PATHS]
     routes += [Route(path, health) for path in (OPEN_PATH, "/", "/ping")]
     routes += [Route("/metrics", metrics)]
-    routes += [Route(path, json_response(to_json(page)), methods=["GET"]) for path, page in pages.items()]
+    for path, page in pages.items():
+        routes.append(Route(path, Response(to_json(page), media_type="application/json"), methods=["GET"]))
     app = Starlette(routes=routes, exception_handlers={HTTPException: _no_route, Refusal: _refused})
     return app if options.api_key is None else _RequireKey(app, options.api_key)
 

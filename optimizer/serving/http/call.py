@@ -109,8 +109,9 @@ class Call:
         assert generator is not None
         width = max(settings.num_beams, settings.num_return_sequences)
         self.share.take_memory(len(rows) * width * settings.max_new_tokens * _TOKEN_BYTES)
-        if settings.encoder_no_repeat_ngram_size:  # each source token starts an n-gram
-            self.share.take_memory(self.tokens * OBJECT_BYTES)
+        if size := settings.encoder_no_repeat_ngram_size:  # each n-gram of a source is kept, as a tuple
+            ngrams = sum(max(0, len(row.ids) - size + 1) for row in rows)
+            self.share.take_memory(ngrams * (OBJECT_BYTES + 8 * size))
         self._start("generate", len(rows))
         jobs = await self.aside(generator.jobs, [row.ids for row in rows], settings)
         start, is_wanted = time.perf_counter(), True
