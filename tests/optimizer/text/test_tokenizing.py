@@ -86,3 +86,18 @@ def test_a_mode_cuts_at_its_own_limit_and_never_short_of_it_unasked():
     assert len(Tokenizer(spec, 10, mode="query").encode(["w9 " * 15])[0].ids) == 5
     with pytest.raises(InvalidInput, match="has over 10 tokens"):
         Tokenizer(spec, 10, mode="document").encode(["w9 " * 15])
+
+
+@pytest.mark.parametrize(
+    ("ids", "right", "left"),
+    [
+        ([2, 7, 8, 3], [2, 7, 8, 3], [2, 7, 8, 3]),
+        ([2, 7, 8, 9, 3], [2, 7, 8, 3], [2, 8, 9, 3]),
+        ([7, 8, 9, 10, 3], [7, 8, 9, 3], [8, 9, 10, 3]),
+        ([7, 8, 9, 10, 11], [7, 8, 9, 10], [8, 9, 10, 11]),
+    ],
+)
+def test_given_ids_are_cut_between_the_special_tokens_that_they_have(ids, right, left):
+    for on_left, wanted in ((False, right), (True, left)):
+        spec = TextSpec(repositories.tokenizer().to_str(), max_length=4, truncates_on_left=on_left)
+        assert Tokenizer(spec, None).from_ids(ids).ids == wanted

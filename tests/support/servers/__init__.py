@@ -1,12 +1,15 @@
 """Real servers on 127.0.0.1: the command in a process, or the same application in a thread, which starts sooner."""
 
+import asyncio
 import contextlib
 import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import Future
 from typing import NamedTuple
 
+from trtfuse.runtime.backends.base import Backend
 from trtfuse.runtime.backends.opening import open_backend
 from trtfuse.serving.http.options import ServerOptions
 from trtfuse.serving.http.server import bound_socket, http_server
@@ -45,15 +48,29 @@ class InThread(NamedTuple):
 @contextlib.contextmanager
 def in_thread(model, **options):
     """`model` is anything that `load` takes, or a backend. `options` are those of `ServerOptions`."""
-    backend = model if hasattr(model, "metadata") else open_backend(model)
+    backend = model if isinstance(model, Backend) else open_backend(model)
     service = Service(backend, ServerOptions(**{"model_id": "tiny"} | options))
     with contextlib.closing(backend), contextlib.closing(service), bound_socket("127.0.0.1", 0) as listener:
         listener.listen()
-        server, url = http_server(service), f"http://127.0.0.1:{listener.getsockname()[1]}"
-        thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+        url, stop = f"http://127.0.0.1:{listener.getsockname()[1]}", Future()
+        thread = threading.Thread(target=asyncio.run, args=[_serve_until(stop, service, listener)], daemon=True)
         thread.start()
         try:
             yield InThread(url, service)
         finally:
-            server.should_exit = True
+            stop.set_result(None)
             thread.join(30)
+
+
+async def _serve_until(stop, service, listener):
+    """It drops the connections at the end. uvicorn's own way to stop sleeps for up to 0.2 s."""
+    server = http_server(service)
+    serving = asyncio.create_task(server.serve([listener]))
+    await asyncio.wrap_future(stop)
+    while not (server.started or serving.done()):
+        await asyncio.sleep(0)
+    for listening in server.servers:
+        listening.close()
+    for connection in list(server.server_state.connections):
+        connection.transport.abort()
+    await asyncio.gather(*server.server_state.tasks)
