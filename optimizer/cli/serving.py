@@ -16,7 +16,7 @@ from ..runtime.backends.base import Backend
 from ..runtime.backends.opening import open_backend
 from ..runtime.generation.backend import EncoderDecoder
 from ..serving.http.options import ServerOptions
-from ..serving.http.routes.table import served_routes
+from ..serving.http.routes.table import served_paths
 from ..serving.http.server import bound_socket, serve
 from ..serving.http.service import Service
 from .console import plain_warnings, say_rows
@@ -69,7 +69,8 @@ def serve_model(
 
 def _service_rows(service: Service, backend: Backend) -> list[tuple[str, str]]:
     model = service.model
-    rows = [("Runs in", backend.on), ("Routes", " ".join(route.paths[0] for route in served_routes(model)))]
+    rows = [("Runs in", backend.on), ("Routes", " ".join([*served_paths(model), "/health", "/openapi.json"]))]
+    rows.append(("Key", "is needed everywhere but at /health" if service.options.api_key else "none is needed"))
     if model.longest and not model.reads_windows:
         rows.append(("Texts", f"are {'cut at' if model.truncates else 'refused past'} {model.longest} tokens"))
     return rows

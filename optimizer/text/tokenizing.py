@@ -109,8 +109,7 @@ class Tokenizer:
             raise Error(f"the tokenizer failed: {one_line(error, 150)}") from None
         for text, row in zip(texts, rows):
             if self._most and len(row.ids) > self._most:
-                start = one_line(repr(text[:60] if isinstance(text, str) else [part[:30] for part in text]), 80)
-                raise TooLong(f"the text that starts {start} has over {self._most} tokens", self._advice)
+                raise TooLong(f"{_named(text)} has over {self._most} tokens", self._advice)
         is_short = self.limit and self._own_limit and self.limit < self._own_limit
         if is_short and any(len(row.ids) == self.limit for row in rows):
             fault = f"texts are cut at {self.limit} tokens, where the model itself takes {self._own_limit}"
@@ -207,6 +206,12 @@ class Tokenizer:
     def _whole(self) -> tokenizers.Tokenizer:
         """One that does not truncate. It is a copy, since other threads may be using the first."""
         return set_up_tokenizer(self._spec, None)
+
+
+def _named(text: Text) -> str:
+    if isinstance(text, str):
+        return f"the text that starts {one_line(repr(text[:60]), 80)}"
+    return f"the pair of {one_line(repr(text[0][:30]), 40)} and {one_line(repr(text[1][:30]), 40)}"
 
 
 def _in_mode(spec: TextSpec, name: str, longest: int | None) -> TextSpec:

@@ -65,11 +65,12 @@ class Windows:
         type_ids = encoding.type_ids if self._spec.gives_type_ids else [0] * len(ids)
         first = sequences.index(sequence)
         end = first + count
-        offsets = np.array(encoding.offsets[first:end], np.int32)
         for start, stop in self._ranges(count, len(ids) - count, stride, item):
             own = slice(first + start, first + stop)
             window_ids, window_types = (row[:first] + row[own] + row[end:] for row in (ids, type_ids))
-            yield Window(window_ids, window_types, text=text, first=first, offsets=offsets[start:stop])
+            # All of a long text's offsets at once would hold the GIL for seconds.
+            offsets = np.array([encoding.token_to_chars(index) for index in range(own.start, own.stop)], np.int32)
+            yield Window(window_ids, window_types, text=text, first=first, offsets=offsets)
 
     def _ranges(self, count: int, others: int, stride: int | None, item: Text) -> list[tuple[int, int]]:
         """Which of a text's `count` tokens go into each window, beside `others` that are in all."""

@@ -6,7 +6,7 @@ from ...formats.tasks import EMBEDDING, END_LOGITS, START_LOGITS, Task, TaskName
 
 _FROM_CHECKPOINT = "optimized from its checkpoint or beside its config.json"
 # What each method needs, and how a model that has it is made.
-_NEEDS: dict[TaskName, tuple[str, str]] = {
+NEEDS: dict[TaskName, tuple[str, str]] = {
     "embed": (f"the output {EMBEDDING}", "optimize an encoder with --pooling auto, or with mean, cls, last or max"),
     "score": ("logits for each sequence", ""),
     "classify": (f"a sequence classifier with its labels, {_FROM_CHECKPOINT}", ""),
@@ -32,7 +32,7 @@ def not_offered(metadata: Metadata, method: TaskName) -> Unsupported:
         return Unsupported(f"the model has no tokenizer, so it serves only run; {advice}")
     if method in metadata.tasks:
         return Unsupported(f"{method} needs to know where each token stands, which only a tokenizer.json tells")
-    needs, advice = _NEEDS[method]
+    needs, advice = NEEDS[method]
     outputs = ", ".join(spec.name for spec in metadata.interface.outputs)
     offered = ", ".join([*metadata.methods, "run"])
     parts = [f"{method} needs {needs}", f"this model gives {outputs}, and its methods are {offered}", advice]

@@ -33,10 +33,11 @@ def application(service: Service) -> ASGIApp:
     async def metrics(_: Request) -> Response:
         return Response(service.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    description = describe(model, options)
+    description, listed = describe(model, options), info.model_list(options, int(time.time()))
     pages = {
         "/info": info.server_info(model, options, service.batcher.most_tokens),
-        "/v1/models": info.model_list(options, int(time.time())),
+        "/v1/models": listed,
+        "/v1/models/{model:path}": listed.data[0],  # any name stands for the model, as in a request
         "/openapi.json": description,
         "/api-doc/openapi.json": description,  # where TEI has it
     }

@@ -1,8 +1,11 @@
-"""uvicorn's fast HTTP protocol, with two gaps of its parser closed.
+"""uvicorn's fast HTTP protocol, with three gaps closed.
 
 httptools keeps headers of any size. It also drops the body of a request that offers an `Upgrade`, as Java's client and
-`curl --http2` do. A server may ignore that offer, and this one does.
+`curl --http2` do. A server may ignore that offer, and this one does. And uvicorn would wait for ever for a
+request's headers, so here a connection counts as idle until they are whole.
 """
+
+import asyncio
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -13,8 +16,15 @@ _MOST_HEADER_BYTES = 2**16
 class Connection(HttpToolsProtocol):
     _header_bytes = 0  # a bound: all that has come since the last piece of a body, or the end of the last request
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._unset_keepalive_if_required()  # after a reset, uvicorn leaves the timer, which keeps the connection
+        super().connection_lost(exc)
+
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
         self._header_bytes += len(data)
         is_valid = self._parse(data)
         if self.transport.is_closing():
@@ -45,6 +55,7 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         if len(self.url) + sum(len(name) + len(value) for name, value in self.headers) > _MOST_HEADER_BYTES:
             raise httptools.HttpParserError("the headers are too large")
+        self._unset_keepalive_if_required()
         if not self.parser.should_upgrade():
             super().on_headers_complete()
 

@@ -16,6 +16,7 @@ from .capacity import Share
 from .model import ServedModel
 from .refusals import Refusal, error_body, log_failure, refusal_for
 from .routes.route import Route
+from .routes.table import require_served
 from .service import Service
 
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
@@ -51,7 +52,7 @@ class Endpoint:
     async def _reply(self, request: Request, call: Call) -> bytes:
         body = await read_body(request, call.share, call.options.payload_limit)
         route = self._choose(call.model, body)
-        route.require_served(call.model)
+        require_served(route, call.model)
 
         async def answer() -> bytes:
             return await call.aside(to_json, await route.answer(call, parse(body, route.request)))

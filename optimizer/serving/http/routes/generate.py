@@ -49,6 +49,22 @@ async def generate(call: Call, request: GenerateRequest) -> Generated | list[Gen
     return replies[0] if isinstance(request.inputs, str) else replies
 
 
+class PipelineResult(Generated, kw_only=True):
+    """One text under the name that each of Hugging Face's pipelines reads, since their requests look alike."""
+
+    translation_text: str
+    summary_text: str
+
+
+async def generate_as_pipeline(call: Call, request: GenerateRequest) -> list[PipelineResult]:
+    found = await generate(call, request)
+    results = []
+    for one in found if isinstance(found, list) else [found]:
+        text = one.generated_text
+        results.append(PipelineResult(text, one.generated_texts, translation_text=text, summary_text=text))
+    return results
+
+
 def _encode(tokenizer: Tokenizer, prompt: str, texts: Sequence[str]) -> list[list[Tokens]]:
     try:
         return [[row] if row.ids else [] for row in tokenizer.encode(texts, prompt)]
@@ -57,7 +73,11 @@ def _encode(tokenizer: Tokenizer, prompt: str, texts: Sequence[str]) -> list[lis
 
 
 def _read_parameters(model: ServedModel, parameters: Mapping[str, Any]) -> tuple[Tokenizer, SearchSettings]:
-    given = {name: value for name, value in parameters.items() if value or name not in _OF_TGI}
+    if asked := [name for name in parameters if name in _OF_TGI and parameters[name]]:
+        raise InvalidInput(f"the parameter {asked[0]} is Text Generation Inference's own; leave it out")
+    given = {name: value for name, value in parameters.items() if name not in _OF_TGI}
+    if isinstance(given.get("generate_parameters"), dict):  # where the translation pipeline has its settings
+        given |= given.pop("generate_parameters")
     if not isinstance(truncation := given.pop("truncation", None), bool | None):
         raise InvalidInput(f"truncation must be true or false, not {one_line(repr(truncation), 60)}")
     assert model.generator is not None
@@ -66,3 +86,6 @@ def _read_parameters(model: ServedModel, parameters: Mapping[str, Any]) -> tuple
 
 
 GENERATE = Route(("/generate",), "New text", ("generate",), GenerateRequest, Generated | list[Generated], generate)
+GENERATE_AS_PIPELINE = Route(
+    ("/",), "New text", ("generate",), GenerateRequest, list[PipelineResult], generate_as_pipeline
+)

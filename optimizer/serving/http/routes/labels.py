@@ -19,8 +19,8 @@ from .route import Route, Truncation
 _FUNCTIONS = {"sigmoid": "Sigmoid", "softmax": "Softmax", "none": "Identity"}
 
 
-class PredictParameters(msgspec.Struct):
-    """Those of the `text-classification` pipeline."""
+class PredictParameters(msgspec.Struct, forbid_unknown_fields=True):
+    """Those of the `text-classification` pipeline. Any other, such as `candidate_labels`, asks for another task."""
 
     top_k: Annotated[int, msgspec.Meta(ge=1)] | None = None
     function_to_apply: Literal["sigmoid", "softmax", "none"] | None = None

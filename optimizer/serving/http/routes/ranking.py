@@ -10,7 +10,7 @@ from ....text.activation import activation_named
 from ..call import Call, require_size
 from ..model import ServedModel
 from .labels import label_names
-from .route import Count, Route, Truncation, Usage
+from .route import Count, Route, Truncation, Usage, require_defaults
 
 
 class RerankRequest(Truncation):
@@ -45,6 +45,7 @@ class DocumentsRequest(Truncation):
     top_n: Count | None = None
     return_documents: bool | None = True
     max_tokens_per_doc: Count | None = None
+    rank_fields: list[str] | None = msgspec.field(default_factory=lambda: ["text"])
 
 
 class Relevance(msgspec.Struct, omit_defaults=True):
@@ -61,6 +62,7 @@ class DocumentsReply(msgspec.Struct):
 
 
 async def rerank_documents(call: Call, request: DocumentsRequest) -> DocumentsReply:
+    require_defaults(request, "rank_fields")
     call.share.require_count(len(request.documents))
     texts = read = [one if isinstance(one, str) else one.text for one in request.documents]
     _admit(call, request.query, "documents", texts)
@@ -97,7 +99,7 @@ async def _ranked(
 
 def _why_no_ranking(model: ServedModel) -> str | None:
     labels = len(label_names(model))
-    return None if labels == 1 else f"it gives {labels} logits for a pair, and a ranking needs one; use /predict"
+    return None if labels == 1 else f"it gives {labels} logits for a pair, and a ranking needs one"
 
 
 RERANK = Route(("/rerank",), "Texts, best first", ("score",), RerankRequest, list[Rank], rerank, _why_no_ranking)

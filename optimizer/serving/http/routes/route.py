@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from ....errors import Unsupported
+from ....errors import InvalidInput
 from ....formats.tasks import TaskName
-from ....runtime.tasks.offered import not_offered
+from ....runtime.tasks.offered import NEEDS
 from ....text.spec import DEFAULT_MODE
 from ..call import Call
 from ..model import Encode, ServedModel
@@ -33,13 +33,11 @@ class Route:
     why_unfit: Callable[[ServedModel], str | None] = lambda _: None  # for a model that has the task
 
     def why_not_served(self, model: ServedModel) -> str | None:
-        if self.tasks and not any(map(model.has, self.tasks)):
-            return str(not_offered(model.metadata, self.tasks[0]))
-        return self.why_unfit(model)
-
-    def require_served(self, model: ServedModel) -> None:
-        if reason := self.why_not_served(model):
-            raise Unsupported(f"this model does not serve {self.paths[0]}: {reason}")
+        if not self.tasks or any(map(model.has, self.tasks)):
+            return self.why_unfit(model)
+        needs, advice = NEEDS[self.tasks[0]]
+        could_have_it = advice and (model.has("embed") or model.has("embed_tokens"))  # with another head
+        return f"it needs {needs}" + (f" ({advice})" if could_have_it else "")
 
     def whatever_the_body(self, model: ServedModel, body: bytes) -> "Route":
         return self
@@ -59,3 +57,11 @@ class Usage(msgspec.Struct):
 
     prompt_tokens: int
     total_tokens: int
+
+
+def require_defaults(fields: msgspec.Struct, *names: str) -> None:
+    """For options of a client's that the server lacks. To ignore one would answer another question."""
+    for field in msgspec.structs.fields(fields):
+        default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+        if field.name in names and getattr(fields, field.name) not in (None, default):
+            raise InvalidInput(f"{field.name} can only be {msgspec.json.encode(default).decode()} here; leave it out")

@@ -2,10 +2,11 @@
 
 import msgspec
 
+from ....errors import Unsupported
 from ..bodies import parse
 from ..model import ServedModel
 from .embeddings import EMBED, EMBED_ALL, EMBED_SPARSE, OPENAI, SIMILARITY
-from .generate import GENERATE
+from .generate import GENERATE, GENERATE_AS_PIPELINE
 from .labels import PREDICT
 from .ranking import RERANK, RERANK_DOCUMENTS
 from .route import Route
@@ -14,8 +15,11 @@ from .tokens import DECODE, TOKENIZE
 
 DEFAULT_PATHS = ("/", "/invocations")  # where huggingface_hub and SageMaker post, whatever the task
 # Those paths mean the first of these that the model serves, unless the body is that of a ranking or a similarity.
-_BY_MODEL = (GENERATE, EMBED_SPARSE, EMBED, PREDICT, ENTITIES, ANSWER, EMBED_ALL)
-ROUTES = (OPENAI, RERANK_DOCUMENTS, RERANK, SIMILARITY, *_BY_MODEL, TOKENIZE, DECODE)
+_BY_MODEL = (GENERATE_AS_PIPELINE, EMBED_SPARSE, EMBED, PREDICT, ENTITIES, ANSWER, EMBED_ALL)
+ROUTES = (
+    *(OPENAI, EMBED, EMBED_SPARSE, EMBED_ALL, SIMILARITY),
+    *(RERANK, RERANK_DOCUMENTS, PREDICT, ENTITIES, ANSWER, GENERATE, TOKENIZE, DECODE),
+)
 
 
 class _Glance(msgspec.Struct):
@@ -25,6 +29,16 @@ class _Glance(msgspec.Struct):
 
 def served_routes(model: ServedModel) -> list[Route]:
     return [route for route in ROUTES if not route.why_not_served(model)]
+
+
+def served_paths(model: ServedModel) -> list[str]:
+    return [route.paths[0] for route in served_routes(model)]
+
+
+def require_served(route: Route, model: ServedModel) -> None:
+    if reason := route.why_not_served(model):
+        others = ", ".join(served_paths(model))
+        raise Unsupported(f"this model does not serve {route.paths[0]}, since {reason}; its routes are {others}")
 
 
 def default_routes(model: ServedModel) -> list[Route]:

@@ -82,7 +82,7 @@ def test_a_tokenizer_that_fails_gets_422(server, monkeypatch):
 
 
 def test_a_task_that_the_model_lacks_gets_424(server):
-    assert post(server, "/predict", GOOD).is_refusal(424, "Backend", "/predict", "its methods are embed")
+    assert post(server, "/predict", GOOD).is_refusal(424, "Backend", "/predict", "routes are /v1/embeddings")
     assert post(server, "/", {"query": "w9", "texts": ["w8"]}).is_refusal(424, "Backend", "/rerank")
 
 
@@ -143,6 +143,17 @@ def test_large_headers_get_400_whether_or_not_they_end(server):
 @pytest.mark.parametrize("data", [b"hello\r\n\r\n", b"CONNECT / HTTP/1.1\r\n\r\n"])
 def test_what_is_no_request_gets_400(server, data):
     assert Sent(server.url, data).reply().status == 400
+
+
+@pytest.mark.parametrize("data", [b"", b"POST /embed HTTP/1.1\r\nhost: local"])
+def test_a_connection_whose_headers_never_end_is_closed(gated, monkeypatch, data):
+    monkeypatch.setattr("trtfuse.serving.http.server._IDLE_SECONDS", 0.2)
+    server, gate = gated()
+    in_flight = send(server, "/embed", GOOD)
+    with Sent(server.url, data).socket as idle:
+        assert idle.recv(1) == b""
+    gate.open()
+    assert in_flight.reply().status == 200
 
 
 def test_a_body_that_stalls_gets_408(server, monkeypatch):

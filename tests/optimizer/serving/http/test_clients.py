@@ -106,6 +106,7 @@ def test_openai_gets_the_vectors(embedder, asked, dimensions):
 def test_openai_lists_the_model_and_names_a_prompt_in_its_extra_body(embedder):
     with openai_client(embedder) as client:
         (model,) = client.models.list()
+        assert client.models.retrieve(model.id) == model
         (found,) = client.embeddings.create(model=model.id, input="w9", extra_body={"prompt_name": "query"}).data
     assert (model.id, model.object) == (NAME, "model")
     assert_close([found.embedding], embedder.session.embed(["w7 w8 w9"], normalize=True))
@@ -195,11 +196,15 @@ def test_the_hub_client_shows_that_its_key_is_wrong(embedder):
 
 
 def test_the_hub_client_classifies(tmp_path):
+    from huggingface_hub.errors import HfHubHTTPError
+
     with served(with_labels(tmp_path, "XForSequenceClassification", ["bad", "so-so", "хорошо"], head="first")) as model:
         client, wanted = hub_client(model), model.session.classify(SENT)
         for top_k in (None, 2):
             found = [as_dicts(client.text_classification(text, top_k=top_k), "label", "score") for text in SENT]
             assert_same_results(found, [labels[:top_k] for labels in wanted])
+        with pytest.raises(HfHubHTTPError, match="candidate_labels"):
+            client.zero_shot_classification(QUERY, ["mine", "yours"])
 
 
 def test_the_hub_client_finds_entities(tmp_path):
@@ -228,6 +233,8 @@ def test_the_hub_client_generates():
             found.append(client.text_generation(text, **settings))
             assert found[-1:] == model.session.generate([text], **settings)
         assert len(set(found)) == len(found)
+        assert client.translation(text, generate_parameters={"max_new_tokens": 4}).translation_text == found[0]
+        assert client.summarization(text, generate_parameters={"max_new_tokens": 12}).summary_text == found[1]
         with pytest.raises(TextGenerationError, match="stream must be false"):
             client.text_generation(text, stream=True)
 
@@ -264,6 +271,8 @@ def test_cohere_gets_the_ranks(reranker, kind):
 def test_coheres_first_client_sends_documents_and_gets_them_back(reranker):
     with cohere_client(reranker, "Client") as client:
         reply = client.rerank(query=QUERY, documents=[{"text": text} for text in TEXTS], return_documents=True)
+        with pytest.raises(Exception, match="rank_fields can only be"):
+            client.rerank(query=QUERY, documents=[{"text": "w9", "title": "w8"}], rank_fields=["title"])
     assert_ranks(reply, reranker.session, TEXTS)
     assert [one.document.text for one in reply.results] == [TEXTS[one.index] for one in reply.results]
 

@@ -33,12 +33,13 @@ def start(server, text, **parameters):
     return send(server, "/generate", {"inputs": text, "parameters": parameters})
 
 
-@pytest.mark.parametrize("path", ["/generate", "/"])
-def test_the_texts_are_those_of_the_python_api(server, path):
+def test_the_texts_are_those_of_the_python_api(server):
     wanted = [{"generated_text": text} for text in generate(SOME, **SHORT)]
-    assert answer(server, path, inputs=SOME, parameters=SHORT) == wanted
+    assert answer(server, "/generate", inputs=SOME, parameters=SHORT) == wanted
     of_tgi = {"details": False, "stop": [], "best_of": None}
-    assert answer(server, path, inputs=SOME[0], parameters=SHORT | of_tgi, stream=False) == wanted[0]
+    assert answer(server, "/generate", inputs=SOME[0], parameters=SHORT | of_tgi, stream=False) == wanted[0]
+    reply = post(server, "/generate", {"inputs": SOME, "parameters": {"stop": ["."]}})
+    assert reply.is_refusal(422, "Validation", "stop", "leave it out")
 
 
 def test_several_sequences_are_listed(server):

@@ -44,3 +44,15 @@ def test_a_question_that_fills_the_window_is_refused(served):
 def test_a_default_prompt_is_refused_at_the_start():
     with pytest.raises(Unsupported, match="no default prompt"), in_thread(tiny("tagger"), default_prompt="w9 "):
         pass
+
+
+def test_a_parameter_may_be_given_its_default(served):
+    defaults = {"aggregation_strategy": "first", "ignore_labels": ["O"]}
+    found = answer(served("tagger"), "/entities", inputs=TEXTS, parameters=defaults)
+    assert_same_results(found, session_of("tagger").entities(TEXTS))
+
+
+def test_a_text_too_long_for_the_memory_is_refused_before_it_is_tokenized(served, monkeypatch):
+    server = served("tagger")
+    monkeypatch.setattr(server.service.model.runner.windows, "of_texts", None)
+    assert post(server, "/entities", {"inputs": "w9 " * 10**6}).is_refusal(413, "Validation", "memory")
