@@ -90,8 +90,8 @@ class TextRunner:
 
     @property
     def batch_tokens(self) -> int:
-        """The fewest tokens with which a call runs at full speed."""
-        return self._budget * self._cores
+        """The tokens with which a call comes within a few percent of full speed."""
+        return max(self._budget, self._budget * self._cores // 2)
 
     @functools.cached_property
     def windows(self) -> Windows:

@@ -13,7 +13,7 @@ from ...formats.tasks import TaskName
 from ...runtime.tasks.generate import Details
 from ...runtime.tasks.runner import in_groups, require_finite, size_of
 from ...text.tokenizing import MOST_CHARACTERS, Tokens
-from .capacity import Share
+from .capacity import SMALL_MEMORY, Share
 from .model import Encode, Input
 from .refusals import Refusal
 from .service import Service
@@ -24,7 +24,7 @@ Result = TypeVar("Result")
 NUMBER_BYTES, OBJECT_BYTES, _TOKEN_BYTES = 28, 400, 64
 # Requests take turns at the tokenizer, with a group of inputs each.
 _GROUP_INPUTS, _GROUP_CHARACTERS = 256, 2**17
-_SMALL_CHARACTERS, _SMALL_MEMORY = 2**14, 2**20  # work up to these takes a few milliseconds
+_SMALL_CHARACTERS = 2**14  # they are tokenized in a few milliseconds
 
 
 class Call:
@@ -131,10 +131,10 @@ class Call:
 
     async def aside(self, work: Callable[..., Result], *arguments: object) -> Result:
         """Work that grows with the request. For a small one, handing it to a thread would take longer than doing it."""
-        return work(*arguments) if self.share.memory <= _SMALL_MEMORY else await self.in_thread(work, *arguments)
+        return work(*arguments) if self.share.memory <= SMALL_MEMORY else await self.in_thread(work, *arguments)
 
     async def in_thread(self, work: Callable[..., Result], *arguments: object) -> Result:
-        lane = self._service.small_work if self.share.memory <= _SMALL_MEMORY else self._service.large_work
+        lane = self._service.small_work if self.share.memory <= SMALL_MEMORY else self._service.large_work
         return await lane.run(work, *arguments)
 
     def _start(self, method: TaskName, inputs: int) -> None:

@@ -6,6 +6,8 @@ from typing import Self
 from .options import ServerOptions
 from .refusals import Refusal
 
+_SMALL_INPUTS, SMALL_MEMORY = 32, 2**20  # of a small request
+
 
 @dataclass
 class Capacity:
@@ -31,8 +33,9 @@ class Share:
 
     def take_inputs(self, count: int) -> None:
         self.require_count(count)
-        if self._capacity.inputs + count > (limit := self._options.max_concurrent_requests):
-            fault = f"the server has {self._capacity.inputs} inputs in flight, and the limit is {limit}"
+        limit, others = self._options.max_concurrent_requests, self._capacity.inputs
+        if others and others + count > _room(limit, is_small=count <= _SMALL_INPUTS):
+            fault = f"the server has {others} of at most {limit} inputs in flight, and no room for {count} more"
             raise Refusal(429, "Overloaded", f"{fault}; retry later")
         self._capacity.inputs += count
         self.inputs += count
@@ -43,7 +46,7 @@ class Share:
         if self.memory + size > limit // 2:
             fault = f"the request and its reply would take {(self.memory + size) >> 20} MiB of memory"
             raise Refusal(413, "Validation", f"{fault}, and the limit is {limit >> 21} MiB; split it")
-        if self._capacity.memory + size > limit:
+        if self._capacity.memory + size > _room(limit, is_small=self.memory + size <= SMALL_MEMORY):
             raise Refusal(429, "Overloaded", f"the requests in flight fill {limit >> 20} MiB of memory; retry later")
         self._capacity.memory += size
         self.memory += size
@@ -54,3 +57,8 @@ class Share:
     def __exit__(self, *_: object) -> None:
         self._capacity.inputs -= self.inputs
         self._capacity.memory -= self.memory
+
+
+def _room(limit: int, is_small: bool) -> int:
+    """The last eighth is for small requests, which a few large ones could otherwise lock out."""
+    return limit if is_small else limit - limit // 8

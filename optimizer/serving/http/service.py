@@ -31,7 +31,7 @@ class Service:
         self.large_work = Lane("large", 1)
         # The scheduler fills its batch from threads that wait in it. These can fill one with a beam each.
         self.generating = Lane("generate", MOST_ROWS)
-        # A larger batch would be no faster, and a small request would wait longer for its end.
+        # A larger batch would be little faster, and a small request would wait longer for its end.
         tokens = min(filter(None, (options.max_batch_tokens, self.model.runner.batch_tokens)))
         self.health = Health(self.model)
         self.batcher = Batcher(self._run_rows, tokens, options.max_batch_requests, self.metrics)

@@ -6,7 +6,8 @@ import pytest
 import trtfuse
 from tests.support.checkpoints import LIMIT, SENTENCE, TEXTS, assert_same_results, exporting_in_process
 from tests.support.repositories import fix_sizes
-from trtfuse.runtime.tasks.answer import _best_span
+from trtfuse.runtime.tasks.answer import best_span
+from trtfuse.text.spec import TextSpec
 from trtfuse.text.windows import Window
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -73,6 +74,6 @@ def test_a_span_is_in_the_context_in_order_and_of_30_tokens_at_most(starts, ends
     offsets = np.array([(2 * index, 2 * index + 2) for index in range(40)])  # each token has a space in front
     window = Window([0] * 45, [0] * 45, text=" x" * 40, first=4, offsets=offsets)
     logits = [np.array([own.get(index, 0) for index in range(45)], np.float32) for own in (starts, ends)]
-    found = _best_span(window, *logits, class_token=0)
+    found = best_span(TextSpec(tokenizer=""), window, *logits)
     assert (found["start"], found["end"]) == (2 * (span[0] - 4) + 1, 2 * (span[1] - 4) + 2)
     assert found["answer"] == window.text[found["start"] : found["end"]]
