@@ -59,7 +59,7 @@ def test_a_full_server_says_so_at_once_and_is_still_healthy(gated, monkeypatch):
     server, gate = gated(max_concurrent_requests=3)
     first = gate.hold(lambda: start(server, "w7", "w8"))
     full = start(server, "w9", "w10").reply()
-    assert full.is_refusal(429, "Overloaded", "2 inputs in flight")
+    assert full.is_refusal(429, "Overloaded", "2 of at most 3 inputs in flight")
     assert full.headers["retry-after"] == "1"
     assert start(server, *["w9"] * 4).reply().is_refusal(422, "Validation", "--max-concurrent-requests")
     with monkeypatch.context() as patch:
