@@ -5,10 +5,13 @@ import logging
 import numpy as np
 import pytest
 
+import trtfuse
 from tests.support.repositories import ids_of
+from tests.support.servers import in_thread
 from tests.support.servers.client import answer, get, metrics, post, send, wait_until
-from tests.support.servers.models import POISON, session_of
+from tests.support.servers.models import POISON, embedder_source, session_of
 from trtfuse.errors import DeviceFault, Error, RunFailed
+from trtfuse.runtime.batching import GPU_TOKENS
 from trtfuse.serving.http.options import ServerOptions
 from trtfuse.serving.http.routes.table import ROUTES
 
@@ -165,3 +168,16 @@ def test_the_metrics_have_teis_names(gated):
     }
     assert {name: found[name] for name in wanted} == wanted
     assert not [name for name in found if name.startswith("te_") and name.endswith(("_total", "_created"))]
+
+
+def test_an_engine_is_served_until_its_gpu_faults(machine, tmp_path):
+    machine.has(89)
+    engine = trtfuse.build(embedder_source(tmp_path / "m"), tmp_path / "e", "fp32", verify=False)
+    texts = ["w9 w8 w30", "w11"] * 40
+    with in_thread(engine) as server:
+        found = answer(server, "/embed", inputs=texts, normalize=False)
+        np.testing.assert_allclose(found, session_of("embedder").embed(texts), atol=1e-5)
+        assert get(server, "/info").body["max_batch_tokens"] == GPU_TOKENS
+        machine.plan.fault = "faults"
+        assert start(server, "w9").reply().is_refusal(503, "Unhealthy", "CUDA_ERROR_ILLEGAL_ADDRESS")
+        assert get(server, "/health").status == 503
