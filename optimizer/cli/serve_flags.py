@@ -14,7 +14,7 @@ def _option(variable: str, *names: str, help: str, metavar: str | None = None, *
     return typer.Option(flag, *names, envvar=variable, help=help, metavar=metavar, show_default=False, **limits)
 
 
-def _count(variable: str, help: str, most: int = 2**40) -> Any:
+def _count(variable: str, help: str, most: int | None = None) -> Any:
     return _option(variable, help=help, metavar="N", min=1, max=most)
 
 

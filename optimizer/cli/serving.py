@@ -29,6 +29,8 @@ def server_options(arguments: Mapping[str, Any]) -> ServerOptions:
     given = {own.name: arguments[own.name] for own in fields(ServerOptions) if arguments[own.name] is not None}
     if (model := arguments["model"] or arguments["model_id"]) is None:
         raise Error("there is no model to serve; give MODEL, --model-id, or the variable MODEL_ID")
+    if os.environ.get("DENSE_PATH"):  # to ignore it would give other vectors than TEI gave
+        raise Error("DENSE_PATH is not read; name that Dense module in the checkpoint's modules.json, and unset it")
     if "api_key" not in given and "API_KEY" in os.environ:
         given["api_key"] = ""  # Typer takes an empty variable for none, which would leave the server open
     if "host" not in given:

@@ -88,6 +88,7 @@ def test_settings_that_cannot_be_meant_are_refused(parsed):
     assert parsed().outcome.is_refusal("MODEL_ID")
     assert parsed("m", "--default-prompt", "a", "--default-prompt-name", "b").outcome.is_refusal("not both")
     assert parsed("m", API_KEY="").outcome.is_refusal("API key is empty")
+    assert parsed("m", DENSE_PATH="2_Dense_768").outcome.is_refusal("DENSE_PATH", "modules.json")
 
 
 def test_a_taken_port_shows_before_the_model_is_read(cli):
