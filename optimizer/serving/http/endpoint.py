@@ -41,7 +41,9 @@ class Endpoint:
         except ClientDisconnect:
             metrics.failures.labels("gone").inc()
             return None
-        except (asyncio.CancelledError, KeyboardInterrupt, SystemExit):
+        except asyncio.CancelledError:  # by a second Ctrl-C. uvicorn would log a traceback for each request.
+            return refused(Refusal(503, "Unhealthy", "the server was stopped"), request.scope["path"])
+        except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # a panic of the tokenizer is no `Exception`
             return self._failed(request.scope["path"], error)
@@ -80,7 +82,7 @@ async def _while_connected(receive: Receive, work: Coroutine[Any, Any, bytes]) -
     try:
         return await working
     except asyncio.CancelledError:
-        if leaving.done():
+        if leaving.done() and not leaving.cancelled():
             raise ClientDisconnect from None
         raise
     finally:

@@ -1,4 +1,5 @@
 import json
+import signal
 import socket
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -132,3 +133,16 @@ def test_a_second_start_uses_the_cache_and_sigterm_finishes_a_request(cli, tmp_p
         printed = server.process.stdout.read()
         assert server.process.wait() == 0
         assert "confidential" not in printed and "Traceback" not in printed
+
+
+def test_a_second_ctrl_c_refuses_the_requests_in_flight(tmp_path):
+    tiny("embedder").save(tmp_path / "fused.onnx")
+    with command(tmp_path / "fused.onnx") as server:
+        in_flight = send(server, "/embed", b"{", content_length=20)
+        answer(server, "/embed", inputs="w8")  # so the earlier request has been accepted
+        server.process.send_signal(signal.SIGINT)
+        wait_until(lambda: not is_listening(server.url))
+        server.process.send_signal(signal.SIGINT)
+        assert in_flight.reply().is_refusal(503, "Unhealthy", "stopped")
+        assert server.process.stdout.read() == ""
+        assert server.process.wait() == 0
