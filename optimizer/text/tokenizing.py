@@ -18,17 +18,6 @@ Text = str | tuple[str, str]  # one text, or a pair such as a query and a passag
 MOST_CHARACTERS = 2**22
 
 
-class TooLong(InvalidInput):
-    """A text is past the limit, and may not be cut. The advice depends on how the caller could allow that."""
-
-    def __init__(self, fault: str, advice: str = "shorten it") -> None:
-        super().__init__(f"{fault}; {advice}")
-        self.fault, self.advice = fault, advice
-
-    def __reduce__(self) -> tuple[type, tuple[str, str]]:
-        return type(self), (self.fault, self.advice)
-
-
 @dataclass(slots=True)
 class Tokens:
     ids: list[int]
@@ -99,8 +88,8 @@ class Tokenizer:
 
             self._template = ChatTemplate(spec.chat)
 
-    def encode(self, texts: Sequence[Text], prompt: str = "") -> list[Tokens]:
-        """The library spreads the texts over all cores."""
+    def encode(self, texts: Sequence[Text], prompt: str = "", advice: str | None = None) -> list[Tokens]:
+        """The library spreads the texts over all cores. `advice` tells a caller outside Python how to allow a cut."""
         try:
             rows = self._with_template(texts, prompt) if self._template else self._plain(texts, prompt)
         except Error:
@@ -109,7 +98,7 @@ class Tokenizer:
             raise Error(f"the tokenizer failed: {one_line(error, 150)}") from None
         for text, row in zip(texts, rows):
             if self._most and len(row.ids) > self._most:
-                raise TooLong(f"{_named(text)} has over {self._most} tokens", self._advice)
+                raise InvalidInput(f"{_named(text)} has over {self._most} tokens; {advice or self._advice}")
         is_short = self.limit and self._own_limit and self.limit < self._own_limit
         if is_short and any(len(row.ids) == self.limit for row in rows):
             fault = f"texts are cut at {self.limit} tokens, where the model itself takes {self._own_limit}"
@@ -117,13 +106,16 @@ class Tokenizer:
         return [_expanded(row, self._expansion) for row in rows] if self._expansion else rows
 
     @functools.cached_property
-    def vocabulary_size(self) -> int:
-        return max(self._tokenizer.get_vocab().values()) + 1
+    def _last_id(self) -> int:
+        return max(self._tokenizer.get_vocab().values())
 
-    def from_ids(self, ids: list[int]) -> Tokens:
+    def from_ids(self, ids: list[int], advice: str | None = None) -> Tokens:
         """Ids that the caller has made. Nothing is added, and a cut keeps the special tokens at the ends."""
+        if max(ids) > self._last_id:
+            raise InvalidInput(f"there is no token {max(ids)}; the ids run from 0 to {self._last_id}")
         if self._most and len(ids) > self._most:
-            raise TooLong(f"a list of {len(ids)} ids is past the limit of {self._most} tokens", self._advice)
+            fault = f"a list of {len(ids)} ids is past the limit of {self._most} tokens"
+            raise InvalidInput(f"{fault}; {advice or self._advice}")
         if self.limit and len(ids) > self.limit:
             frame = self._tokenizer.encode("").ids
             head = list(itertools.takewhile(frame.__contains__, ids[: len(frame)]))

@@ -21,12 +21,13 @@ from ...runtime.tasks.runner import TextRunner, require_finite
 from ...text.decoding import Detokenizer
 from ...text.listing import TokenLister
 from ...text.spec import DEFAULT_MODE
-from ...text.tokenizing import Text, Tokenizer, Tokens, TooLong, as_text
+from ...text.tokenizing import Text, Tokenizer, Tokens, as_text
 from .options import ServerOptions
 
 Input = Text | list[int]
 Encode = Callable[[Sequence[Any]], list[list[Any]]]  # from some inputs to the rows of each, such as its windows
 _PROBE = "Hello"
+_TO_CUT = 'shorten it, or send "truncate": true'
 
 
 class ServedModel:
@@ -99,11 +100,8 @@ class ServedModel:
 
         def encode(inputs: Sequence[Input]) -> list[list[Tokens]]:
             tokenizer = self.runner.tokenizer_for(mode, self._truncation(truncate), on_left)
-            try:
-                of_texts = iter(tokenizer.encode([one for one in inputs if not isinstance(one, list)], prompt))
-                rows = [self._from_ids(tokenizer, one) if isinstance(one, list) else next(of_texts) for one in inputs]
-            except TooLong as error:
-                raise InvalidInput(f'{error.fault}; shorten it, or send "truncate": true') from None
+            of_texts = iter(tokenizer.encode([one for one in inputs if not isinstance(one, list)], prompt, _TO_CUT))
+            rows = [tokenizer.from_ids(one, _TO_CUT) if isinstance(one, list) else next(of_texts) for one in inputs]
             self.runner.require_one_type(rows)
             return [[row] if row.ids else [] for row in rows]
 
@@ -149,8 +147,3 @@ class ServedModel:
 
     def _truncation(self, asked: bool | None) -> bool | None:
         return self._options.auto_truncate if asked is None else asked
-
-    def _from_ids(self, tokenizer: Tokenizer, ids: list[int]) -> Tokens:
-        if max(ids) >= tokenizer.vocabulary_size:
-            raise InvalidInput(f"there is no token {max(ids)}; the ids run from 0 to {tokenizer.vocabulary_size - 1}")
-        return tokenizer.from_ids(ids)

@@ -184,7 +184,11 @@ def test_a_text_that_fails_is_named_by_its_line(embed, result, tmp_path, bad, ca
     msgspec.structs.replace(metadata, text=replace(metadata.text, refuses_longer=True)).write(model)
     onnx.save(model, "broken.onnx")
     (tmp_path / "t.txt").write_text("\n".join(["w9"] * 6 + [bad, bad, "w9"]))
-    assert embed("broken.onnx").err.splitlines()[-1].startswith(f"error: t.txt, line 7: {cause}")
+    message = embed("broken.onnx").err.splitlines()[-1]
+    assert message.startswith(f"error: t.txt, line 7: {cause}")
+    with pytest.raises(trtfuse.Error) as alone:
+        trtfuse.load("broken.onnx").embed([bad])
+    assert message.endswith(str(alone.value).rpartition("; ")[2])  # its advice, and nothing after that
 
 
 def test_outputs_that_cannot_be_written(embed, result, folder, monkeypatch, no_slow_work):

@@ -8,7 +8,7 @@ import msgspec
 
 from ....errors import InvalidInput, one_line
 from ....formats.search_settings import SearchSettings
-from ....text.tokenizing import Tokenizer, Tokens, TooLong
+from ....text.tokenizing import Tokenizer, Tokens
 from ..call import Call
 from ..model import ServedModel
 from .route import Route
@@ -66,10 +66,8 @@ async def generate_as_pipeline(call: Call, request: GenerateRequest) -> list[Pip
 
 
 def _encode(tokenizer: Tokenizer, prompt: str, texts: Sequence[str]) -> list[list[Tokens]]:
-    try:
-        return [[row] if row.ids else [] for row in tokenizer.encode(texts, prompt)]
-    except TooLong as error:
-        raise InvalidInput(f'{error.fault}; shorten it, or send "truncation": true in parameters') from None
+    rows = tokenizer.encode(texts, prompt, advice='shorten it, or send "truncation": true in parameters')
+    return [[row] if row.ids else [] for row in rows]
 
 
 def _read_parameters(model: ServedModel, parameters: Mapping[str, Any]) -> tuple[Tokenizer, SearchSettings]:
