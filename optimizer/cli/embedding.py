@@ -14,7 +14,7 @@ from ..corpus.blocks import Embed, embed_corpus
 from ..corpus.embedder import require_embedder, require_options_fit
 from ..corpus.texts import open_corpus
 from ..corpus.vectors import writing_vectors
-from ..driver.local import files_of_result, optimize_to_run
+from ..driver.local import files_of_result, optimize_to_run, require_no_source_flags
 from ..driver.loop import open_source
 from ..errors import Error
 from ..files import require_writable
@@ -89,9 +89,7 @@ def _embed_with(session: Session, job: EmbedJob) -> Embed:
 @contextlib.contextmanager
 def _load_result(file: Path, job: EmbedJob, source_flags: Sequence[str]) -> Iterator[Session]:
     with load(file, None, job.device, job.threads) as session:
-        if source_flags:
-            advice = "leave it out, or give the source"
-            raise Error(f"{source_flags[0]} applies to a source, and {job.model} is optimized already; {advice}")
+        require_no_source_flags(job.model, source_flags)
         _embed_with(session, job)([])  # refuses a model that cannot embed, and options that it cannot take
         yield session
 

@@ -7,7 +7,7 @@ from ..formats.tasks import EMBEDDING
 from ..onnx_model.light_model import LightModel
 from ..onnx_model.read import read_model
 from ..sources.bundle import Bundle
-from ..sources.layout import has_tokenizer, purpose_of
+from ..sources.layout import purpose_of, require_tokenizer
 from ..sources.repository import Repository
 from ..sources.resolve import Location
 from ..text.tokenizing import as_text
@@ -20,8 +20,7 @@ def require_embedder(location: Location, pooling: str | None) -> None:
     repository = location.repository
     assert repository is not None
     name = location.file or repository
-    if not has_tokenizer(repository):
-        raise Unsupported(f"{name} has no tokenizer; give its Hugging Face id, or put its tokenizer.json beside it")
+    require_tokenizer(repository, name)
     if pooling in _OWN_POOLINGS or (location.file and pooling == "auto"):
         return
     if pooling not in (None, "auto", "none"):

@@ -33,10 +33,10 @@ from ..result import Result
 from ..sources.bundle import Bundle
 from ..sources.generators import is_published_to_generate
 from ..sources.hub import HubRepository
-from ..sources.layout import has_tokenizer, reads_sound_or_images
+from ..sources.layout import reads_sound_or_images, require_tokenizer
 from ..sources.resolve import Location, resolve
 from .cache_key import Key, key_of
-from .local import files_of_result, optimize_to_run, toolchain_on
+from .local import files_of_result, optimize_to_run, require_no_source_flags, toolchain_on
 from .loop import open_source
 
 if sys.platform != "win32":
@@ -84,11 +84,9 @@ def runnable(model: str, settings: Settings, device: int, source_flags: Sequence
 def _as_result(model: str, location: Location, source_flags: Sequence[str]) -> Runnable | None:
     if not (files := files_of_result(location)):
         return None
-    if source_flags:
-        if not metadata_path(files[0]).exists():
-            read_model(files[0])  # a file that cannot be read is no result, and this says why
-        advice = "leave it out, or give the source"
-        raise Error(f"{source_flags[0]} applies to a source, and {model} is optimized already; {advice}")
+    if source_flags and not metadata_path(files[0]).exists():
+        read_model(files[0])  # a file that cannot be read is no result, and this says why
+    require_no_source_flags(model, source_flags)
     return Runnable(files[0], None, is_from_cache=False)
 
 
@@ -132,9 +130,7 @@ def _require_text_files(location: Location) -> None:
     assert repository is not None
     if location.file is None and reads_sound_or_images(repository):
         raise Unsupported(f"{repository} reads sound or images, and {_FOR_TENSORS}")
-    if not has_tokenizer(repository):
-        advice = "give its Hugging Face id, or put its tokenizer.json beside it"
-        raise Unsupported(f"{location.file or repository} has no tokenizer, so it takes no text; {advice}")
+    require_tokenizer(repository, location.file or repository)
 
 
 def _require_text_inputs(model: str, bundle: Bundle) -> None:

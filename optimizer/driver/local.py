@@ -1,5 +1,6 @@
 """Tell a result from a source, and optimize a source to run on this machine."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,6 +34,13 @@ def files_of_result(location: Location) -> list[Path]:
     except Error:  # `load` opens it as an engine, or says what is wrong with it
         return [file, metadata_path(file)]
     return [file, *model.paths] if read_metadata(model.proto) else []
+
+
+def require_no_source_flags(model: str, source_flags: Sequence[str]) -> None:
+    """For a model that is a result. `source_flags` are those given that only a source can take."""
+    if source_flags:
+        advice = "leave it out, or give the source"
+        raise Error(f"{source_flags[0]} applies to a source, and {model} is optimized already; {advice}")
 
 
 def optimize_to_run(bundle: Bundle, settings: Settings, device: int, folder: Path) -> Result:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import InvalidInput, one_line
 from ..onnx_model.cpu_runner import Arrays
-from ..runtime.tasks.generate import Details
+from ..runtime.tasks.generate import Details, take_truncation
 from .config import OUTPUT_IDS, SCORE, SEQUENCE_LENGTH, TEXT_INPUT, TEXT_OUTPUT
 from .text_requests import MAX_BYTES, decoded, require_within_size
 
@@ -36,8 +36,7 @@ def read_call(request: Any) -> Call:
     settings = {name: _value(given) for name, given in _parameters(request).items() if name not in _OF_THE_SERVER}
     if settings.pop("stream", False) is not False:  # clients of other backends send it with every request
         raise InvalidInput("this model gives each answer whole, so stream must be false")
-    if not isinstance(truncation := settings.pop("truncation", None), bool | None):
-        raise InvalidInput(f"truncation must be true or false, not {one_line(repr(truncation), 60)}")
+    truncation = take_truncation(settings)
     return Call(texts, settings, truncation)
 
 

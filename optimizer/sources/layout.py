@@ -88,6 +88,12 @@ def has_tokenizer(repository: Repository) -> bool:
     return any(name in _TOKENIZERS or name.endswith(".model") for name in names)
 
 
+def require_tokenizer(repository: Repository, name: object) -> None:
+    """For a command that takes only text. `name` is what the user gave: the repository, or a file in it."""
+    if not has_tokenizer(repository):
+        raise Unsupported(f"{name} has no tokenizer; give its Hugging Face id, or put its tokenizer.json beside it")
+
+
 def chat_template_of(repository: Repository) -> str:
     file = transformer_of(repository).file
     if repository.has(file("chat_template.jinja")):

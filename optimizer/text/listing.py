@@ -6,11 +6,10 @@ from typing import TypedDict
 
 import tokenizers
 
-from ..errors import Error, one_line
 from .chat import ChatTemplate
 from .pieces import Splitter
 from .spec import TextSpec
-from .tokenizing import set_up_tokenizer
+from .tokenizing import set_up_tokenizer, tokenizer_errors
 
 
 class ListedToken(TypedDict):
@@ -49,15 +48,15 @@ class TokenLister:
             elif self._splitter:
                 starts.append(self._splitter.join(encoding.tokens[:count]))
             else:
-                starts.append(text[: encoding.offsets[count - 1][1]])
+                last = encoding.token_to_chars(count - 1)  # all of a long text's offsets would hold the GIL for seconds
+                assert last is not None
+                starts.append(text[: last[1]])
         return starts
 
     def _encodings(self, texts: Sequence[str], adds_special: bool) -> list[tokenizers.Encoding]:
-        try:
+        with tokenizer_errors():
             given = [self._splitter.split(text) for text in texts] if self._splitter else texts
             return list(self._tokenizer.encode_batch(given, bool(self._splitter), adds_special))
-        except Exception as error:  # the library raises no class of its own
-            raise Error(f"the tokenizer failed: {one_line(error, 150)}") from None
 
     def _listed(self, text: str, encoding: tokenizers.Encoding) -> list[ListedToken]:
         byte_at: Sequence[int] = range(len(text) + 1)

@@ -1,9 +1,10 @@
 """Check what a caller gives as text, and turn it into token ids."""
 
+import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -44,6 +45,17 @@ def parse_tokenizer(content: str) -> tokenizers.Tokenizer:
         return tokenizers.Tokenizer.from_str(content)
     except Exception as error:  # the library raises no class of its own
         raise Error(f"the tokenizer cannot be read: {one_line(error, 150)}") from None
+
+
+@contextlib.contextmanager
+def tokenizer_errors() -> Iterator[None]:
+    """The library raises no class of its own."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"the tokenizer failed: {one_line(error, 150)}") from None
 
 
 def length_limit(spec: TextSpec, longest: int | None) -> int | None:
@@ -90,12 +102,8 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[Text], prompt: str = "", advice: str | None = None) -> list[Tokens]:
         """The library spreads the texts over all cores. `advice` tells a caller outside Python how to allow a cut."""
-        try:
+        with tokenizer_errors():
             rows = self._with_template(texts, prompt) if self._template else self._plain(texts, prompt)
-        except Error:
-            raise
-        except Exception as error:
-            raise Error(f"the tokenizer failed: {one_line(error, 150)}") from None
         for text, row in zip(texts, rows):
             if self._most and len(row.ids) > self._most:
                 raise InvalidInput(f"{_named(text)} has over {self._most} tokens; {advice or self._advice}")
@@ -245,9 +253,14 @@ def as_text(value: object, where: str) -> str:
 
 def as_whole_text(value: object, where: str) -> str:
     """For a text that must be tokenized to its end, which takes some 120 bytes of memory a character."""
-    if isinstance(value, str) and len(value) > MOST_CHARACTERS:
-        raise InvalidInput(f"{where} has {len(value):,} characters, and the limit is {MOST_CHARACTERS:,}; split it")
+    if isinstance(value, str):
+        require_few_characters(len(value), where)
     return as_text(value, where)
+
+
+def require_few_characters(count: int, where: str) -> None:
+    if count > MOST_CHARACTERS:
+        raise InvalidInput(f"{where} has {count:,} characters, and the limit is {MOST_CHARACTERS:,}; split it")
 
 
 def as_pair(value: object, where: str, example: str = "(query, passage)") -> tuple[str, str]:

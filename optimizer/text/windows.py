@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import tokenizers
 
-from ..errors import Error, InvalidInput, one_line
+from ..errors import InvalidInput
 from .spec import TextSpec
-from .tokenizing import Text, Tokens, length_limit, set_up_tokenizer
+from .tokenizing import Text, Tokens, length_limit, set_up_tokenizer, tokenizer_errors
 
 USUAL_STRIDE = 128  # the tokens that two windows share, as `transformers` uses that word
 _LEAST_ROOM = 1 / 8  # of a window. With less for the context, a question would multiply the work many times.
@@ -42,10 +42,8 @@ class Windows:
         """
         # Models that pad on the left are trained with the question last.
         given = [text[::-1] if isinstance(text, tuple) and self._spec.pads_on_left else text for text in texts]
-        try:
+        with tokenizer_errors():
             encodings = self.tokenizer.encode_batch(given)
-        except Exception as error:  # the library raises no class of its own
-            raise Error(f"the tokenizer failed: {one_line(error, 150)}") from None
         found: list[list[Window]] = [[] for _ in texts]
         tokens = 0
         for own, text, encoding in zip(found, texts, encodings):

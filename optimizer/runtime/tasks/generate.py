@@ -100,3 +100,10 @@ class TextGenerator:
 def in_callers_form(results: list[list[Details]], details: bool) -> list[Any]:
     shown = [[one if details else one["text"] for one in own] for own in results]
     return [own if len(own) > 1 else own[0] for own in shown]
+
+
+def take_truncation(parameters: dict[str, Any]) -> bool | None:
+    """Remove it from a request's parameters, which leaves the settings of the search."""
+    if not isinstance(truncation := parameters.pop("truncation", None), bool | None):
+        raise InvalidInput(f"truncation must be true or false, not {one_line(repr(truncation), 60)}")
+    return truncation

@@ -12,7 +12,7 @@ from ...formats.search_settings import SearchSettings
 from ...formats.tasks import TaskName
 from ...runtime.tasks.generate import Details
 from ...runtime.tasks.runner import in_groups, require_finite, size_of
-from ...text.tokenizing import MOST_CHARACTERS, Tokens
+from ...text.tokenizing import Tokens, require_few_characters
 from .capacity import SMALL_MEMORY, Share
 from .model import Encode, Input
 from .refusals import Refusal
@@ -52,26 +52,19 @@ class Call:
         """A tokenizer's `work` on all inputs, a group at a time."""
         results: list[Result] = []
         for group in in_groups(inputs, _GROUP_INPUTS, _GROUP_CHARACTERS):
-            is_small = sum(map(size_of, group)) <= _SMALL_CHARACTERS
-            lane = self._service.small_work if is_small else self._service.large_work
-            try:
-                results += await lane.run(work, group)
-            except (InvalidInput, Unsupported):
-                raise
-            except Error as error:
-                raise Refusal(422, "Tokenizer", str(error)) from None
+            results += await self._on_group(work, group)
         return results
 
     async def tokenize(self, inputs: Sequence[Input], encode: Encode) -> list[list[Any]]:
         """The rows of each input."""
         start, encoded = time.perf_counter(), []
         for group in in_groups(inputs, _GROUP_INPUTS, _GROUP_CHARACTERS):
-            found = await self.map(encode, group)
-            tokens = sum(len(row.ids) for rows in found for row in rows)
-            self.share.take_memory(tokens * _TOKEN_BYTES)
-            for rows in found:
-                self._metrics.input_length.observe(sum(len(row.ids) for row in rows))
-            self.tokens += tokens
+            found = await self._on_group(encode, group)
+            lengths = [sum(len(row.ids) for row in rows) for rows in found]
+            self.share.take_memory(sum(lengths) * _TOKEN_BYTES)
+            for length in lengths:
+                self._metrics.input_length.observe(length)
+            self.tokens += sum(lengths)
             encoded += found
         self._metrics.tokenizing.observe(time.perf_counter() - start)
         return encoded
@@ -137,6 +130,16 @@ class Call:
         lane = self._service.small_work if self.share.memory <= SMALL_MEMORY else self._service.large_work
         return await lane.run(work, *arguments)
 
+    async def _on_group(self, work: Callable[[list[Any]], list[Result]], group: list[Input]) -> list[Result]:
+        is_small = sum(map(size_of, group)) <= _SMALL_CHARACTERS
+        lane = self._service.small_work if is_small else self._service.large_work
+        try:
+            return await lane.run(work, group)
+        except (InvalidInput, Unsupported):
+            raise
+        except Error as error:
+            raise Refusal(422, "Tokenizer", str(error)) from None
+
     def _start(self, method: TaskName, inputs: int) -> None:
         self._service.health.require_device()
         (self._metrics.embedded if method.startswith("embed") else self._metrics.predicted).inc(inputs)
@@ -145,5 +148,4 @@ class Call:
 def require_size(where: str, characters: int) -> None:
     if not characters:
         raise Refusal(400, "Empty", f"{where} is empty")
-    if characters > MOST_CHARACTERS:
-        raise InvalidInput(f"{where} has {characters:,} characters, and the limit is {MOST_CHARACTERS:,}; split it")
+    require_few_characters(characters, where)

@@ -44,11 +44,15 @@ class ServedModel:
             raise Unsupported(f"{options.model_id} gives {outputs}, which no route can answer with; {advice}")
         self.spec, self.runner = self.metadata.text, TextRunner(backend, self.metadata.text)
         self.generator = TextGenerator(backend) if isinstance(backend, EncoderDecoder) else None
-        self._call = TextCall(self.runner, Session(backend).run, silent)
-        self._embedder = Embedder(self.metadata.precision)
+        self._backend, self._embedder = backend, Embedder(self.metadata.precision)
         self.prompt(None)  # a default that the model cannot take would fail every request
         if self.flag_prompt and self.reads_windows:
             raise Unsupported(f"{options.model_id} points to places in a text, so it takes no default prompt")
+
+    @functools.cached_property
+    def _call(self) -> TextCall:
+        """A model that generates needs none, and its session would read the tokenizer once more."""
+        return TextCall(self.runner, Session(self._backend).run, silent)
 
     @functools.cached_property
     def lister(self) -> TokenLister:
@@ -122,26 +126,22 @@ class ServedModel:
         self.probe()
         if self.generator:
             return
-        with contextlib.suppress(InvalidInput):
-            (row,) = self.runner.tokenizer.encode([_PROBE])
-            outputs = [self.task(method).output for method in self.metadata.methods]
-            copies = self.runner.batch_tokens // 16 // max(len(row.ids), 1) + 1
-            list(self.run_rows(outputs, [row] * min(copies, 4096)))
+        self.probe(tokens=self.runner.batch_tokens // 16)  # enough to be spread over the cores
         if self.reads_windows:
             self.runner.windows.of_texts([], stride=None)  # it has a tokenizer of its own to load
         if self.has("embed"):
             with contextlib.suppress(Unsupported):
                 self.cut(normalize=False, dimensions=1)
 
-    def probe(self) -> None:
-        """Run a text of our own, and raise if that fails."""
+    def probe(self, tokens: int = 0) -> None:
+        """Run a text of our own, in as many copies as make over so many `tokens`, and raise if that fails."""
         with contextlib.suppress(InvalidInput):  # a model may refuse so short a text
             if self.generator:
                 self.generator.generate([_PROBE], {"max_new_tokens": 2}, self._options.auto_truncate)
                 return
             outputs = [self.task(method).output for method in self.metadata.methods]
-            rows = self.runner.tokenizer_for(DEFAULT_MODE, self._options.auto_truncate).encode([_PROBE])
-            for _, parts in self.run_rows(outputs, rows):
+            (row,) = self.runner.tokenizer_for(DEFAULT_MODE, self._options.auto_truncate).encode([_PROBE])
+            for _, parts in self.run_rows(outputs, [row] * min(tokens // max(len(row.ids), 1) + 1, 4096)):
                 for name, part in zip(outputs, parts):
                     require_finite(name, part[None], [0])
 

@@ -14,7 +14,7 @@ from tests.support.seq2seq import STORED
 
 WIDTH = 32
 PROMPTS = {"query": "w20 ", "document": "w21 w22 "}
-LABELS = ["sad", "calm", "glad"]
+LABELS = ["sad", "calm", "хорошо"]
 POISON = "w39"  # in the "poisoned" embedder, its embedding is NaN
 _AS_STATES = {**USUAL_NAMES, "pooled": "last_hidden_state"}
 
@@ -96,6 +96,7 @@ _KINDS = {
     "sparse": _sparse,
     # Its logits are so large that several sigmoids round to 1.
     "reranker": _labelled("mean", "BertForSequenceClassification", ["relevant"], scale=100),
+    "gentle reranker": _labelled("first", "BertForSequenceClassification", ["relevant"]),
     "classifier": _labelled("mean", "BertForSequenceClassification", LABELS),
     "unnamed": _labelled("mean", "BertModel", LABELS),
     "tagger": _labelled("tokens", "BertForTokenClassification", ["O", "B-PER", "I-PER", "B-LOC"]),

@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 
-from ....errors import InvalidInput, one_line
+from ....errors import InvalidInput
 from ....formats.search_settings import SearchSettings
+from ....runtime.tasks.generate import take_truncation
 from ....text.tokenizing import Tokenizer, Tokens
 from ..call import Call
 from ..model import ServedModel
@@ -76,10 +77,8 @@ def _read_parameters(model: ServedModel, parameters: Mapping[str, Any]) -> tuple
     given = {name: value for name, value in parameters.items() if name not in _OF_TGI}
     if isinstance(given.get("generate_parameters"), dict):  # where the translation pipeline has its settings
         given |= given.pop("generate_parameters")
-    if not isinstance(truncation := given.pop("truncation", None), bool | None):
-        raise InvalidInput(f"truncation must be true or false, not {one_line(repr(truncation), 60)}")
     assert model.generator is not None
-    tokenizer = model.source_tokenizer(truncation)
+    tokenizer = model.source_tokenizer(take_truncation(given))
     return tokenizer, model.generator.settings(given, tokenizer)
 
 

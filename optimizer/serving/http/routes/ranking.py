@@ -10,7 +10,7 @@ from ....text.activation import activation_named
 from ..call import Call, require_size
 from ..model import ServedModel
 from .labels import label_names
-from .route import Count, Route, Truncation, Usage, require_defaults
+from .route import Count, Route, Truncation, Usage, require_default
 
 
 class RerankRequest(Truncation):
@@ -45,7 +45,7 @@ class DocumentsRequest(Truncation):
     top_n: Count | None = None
     return_documents: bool | None = True
     max_tokens_per_doc: Count | None = None
-    rank_fields: list[str] | None = msgspec.field(default_factory=lambda: ["text"])
+    rank_fields: list[str] | None = None
 
 
 class Relevance(msgspec.Struct, omit_defaults=True):
@@ -62,7 +62,7 @@ class DocumentsReply(msgspec.Struct):
 
 
 async def rerank_documents(call: Call, request: DocumentsRequest) -> DocumentsReply:
-    require_defaults(request, "rank_fields")
+    require_default("rank_fields", request.rank_fields, ["text"])
     call.share.require_count(len(request.documents))
     texts = read = [one if isinstance(one, str) else one.text for one in request.documents]
     _admit(call, request.query, "documents", texts)

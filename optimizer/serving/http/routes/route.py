@@ -59,9 +59,7 @@ class Usage(msgspec.Struct):
     total_tokens: int
 
 
-def require_defaults(fields: msgspec.Struct, *names: str) -> None:
-    """For options of a client's that the server lacks. To ignore one would answer another question."""
-    for field in msgspec.structs.fields(fields):
-        default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
-        if field.name in names and getattr(fields, field.name) not in (None, default):
-            raise InvalidInput(f"{field.name} can only be {msgspec.json.encode(default).decode()} here; leave it out")
+def require_default(name: str, given: object, default: object) -> None:
+    """For an option of a client's that the server lacks. To ignore it would answer another question."""
+    if given not in (None, default):
+        raise InvalidInput(f"{name} can only be {msgspec.json.encode(default).decode()} here; leave it out")

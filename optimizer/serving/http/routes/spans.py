@@ -12,7 +12,7 @@ from ....runtime.tasks.runner import size_of
 from ....text.tokenizing import Text
 from ....text.windows import Window
 from ..call import OBJECT_BYTES, Call
-from .route import Count, Route, require_defaults
+from .route import Count, Route, require_default
 
 _MOST_TOKENS = 2**22  # in the windows that are made at one time
 
@@ -22,7 +22,7 @@ class EntitiesParameters(msgspec.Struct, forbid_unknown_fields=True):
 
     stride: Count | None = None
     aggregation_strategy: str | None = "first"
-    ignore_labels: list[str] | None = msgspec.field(default_factory=lambda: ["O"])
+    ignore_labels: list[str] | None = None
 
 
 class EntitiesRequest(msgspec.Struct):
@@ -32,7 +32,8 @@ class EntitiesRequest(msgspec.Struct):
 
 async def entities(call: Call, request: EntitiesRequest) -> list[Entity] | list[list[Entity]]:
     model, parameters = call.model, request.parameters or EntitiesParameters()
-    require_defaults(parameters, "aggregation_strategy", "ignore_labels")
+    require_default("aggregation_strategy", parameters.aggregation_strategy, "first")
+    require_default("ignore_labels", parameters.ignore_labels, ["O"])
     texts = [request.inputs] if isinstance(request.inputs, str) else request.inputs
     call.admit("inputs", texts, is_single=isinstance(request.inputs, str))
     encoded = await _windows(call, texts, parameters.stride)
@@ -63,7 +64,8 @@ class AnswerRequest(msgspec.Struct):
 
 async def answer(call: Call, request: AnswerRequest) -> Answer | list[Answer]:
     model, parameters = call.model, request.parameters or AnswerParameters()
-    require_defaults(parameters, "top_k", "handle_impossible_answer")
+    require_default("top_k", parameters.top_k, 1)
+    require_default("handle_impossible_answer", parameters.handle_impossible_answer, False)
     questions = [request.inputs] if isinstance(request.inputs, Question) else request.inputs
     call.share.require_count(len(questions))
     pairs = [(one.question, one.context) for one in questions]

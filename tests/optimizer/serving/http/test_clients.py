@@ -6,15 +6,14 @@ import os
 from typing import NamedTuple
 
 import numpy as np
-import onnx
 import pytest
-from onnx import helper, numpy_helper
 
 import trtfuse
 from tests.support.checkpoints import assert_same_results
 from tests.support.repositories import LIMIT, TEXTS, WORDS, ids_of, repository, write_json
-from tests.support.seq2seq import STORED, stored_answers
+from tests.support.seq2seq import stored_answers
 from tests.support.servers import command, in_thread
+from tests.support.servers.models import session_of, tiny
 
 KEY, NAME = "open-sesame", "tiny-embedder"
 SENT = [text for text in TEXTS if text]  # an empty text is refused
@@ -47,35 +46,14 @@ def embedder(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def served(source, **settings):
-    result = trtfuse.optimize(source, verify=False, **settings)
-    with in_thread(result, api_key=KEY) as server, trtfuse.load(result) as session:
-        yield Served(server.url, session)
-
-
-def with_head(folder, architecture, columns, labels=(), **spec):
-    """An encoder whose outputs, named as in `columns`, are those columns of its own."""
-    path = repository(folder, {"ids": "input_ids", "mask": "attention_mask"}, **spec) / "model.onnx"
-    model = onnx.load(path)
-    graph, own = model.graph, model.graph.output.pop()
-    axes = [dim.dim_param for dim in own.type.tensor_type.shape.dim[:-1]]
-    for name, chosen in columns.items():
-        graph.initializer.append(numpy_helper.from_array(np.array(chosen), f"{name}.columns"))
-        graph.node.append(helper.make_node("Gather", [own.name, f"{name}.columns"], [name], axis=-1))
-        graph.output.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [*axes, *np.shape(chosen)]))
-    onnx.save(model, path)
-    write_json(folder / "config.json", {"architectures": [architecture], "id2label": dict(enumerate(labels))})
-    return path
-
-
-def with_labels(folder, architecture, labels, **spec):
-    return with_head(folder, architecture, {"logits": range(len(labels))}, labels, **spec)
+def served(kind):
+    with in_thread(tiny(kind), api_key=KEY) as server:
+        yield Served(server.url, session_of(kind))
 
 
 @pytest.fixture(scope="module")
-def reranker(tmp_path_factory):
-    source = with_labels(tmp_path_factory.mktemp("reranker"), "XForSequenceClassification", ["fit"], head="first")
-    with served(source) as model:
+def reranker():
+    with served("gentle reranker") as model:
         yield model
 
 
@@ -195,10 +173,10 @@ def test_the_hub_client_shows_that_its_key_is_wrong(embedder):
         hub_client(embedder, "wrong").feature_extraction("w9")
 
 
-def test_the_hub_client_classifies(tmp_path):
+def test_the_hub_client_classifies():
     from huggingface_hub.errors import HfHubHTTPError
 
-    with served(with_labels(tmp_path, "XForSequenceClassification", ["bad", "so-so", "хорошо"], head="first")) as model:
+    with served("classifier") as model:
         client, wanted = hub_client(model), model.session.classify(SENT)
         for top_k in (None, 2):
             found = [as_dicts(client.text_classification(text, top_k=top_k), "label", "score") for text in SENT]
@@ -207,16 +185,16 @@ def test_the_hub_client_classifies(tmp_path):
             client.zero_shot_classification(QUERY, ["mine", "yours"])
 
 
-def test_the_hub_client_finds_entities(tmp_path):
-    with served(with_labels(tmp_path, "XForTokenClassification", ["O", "B-PER", "I-PER", "B-LOC"])) as model:
+def test_the_hub_client_finds_entities():
+    with served("tagger") as model:
         client, names = hub_client(model), ("entity_group", "score", "word", "start", "end")
         for stride in (None, 0):
             found = [as_dicts(client.token_classification(text, stride=stride), *names) for text in SENT]
             assert_same_results(found, model.session.entities(SENT, stride=stride))
 
 
-def test_the_hub_client_gets_answers(tmp_path):
-    with served(with_head(tmp_path, "XForQuestionAnswering", {"start_logits": 0, "end_logits": 1})) as model:
+def test_the_hub_client_gets_answers():
+    with served("reader") as model:
         client, pairs = hub_client(model), [(QUERY, text) for text in SENT]
         for stride in (None, 0):
             found = [dataclasses.asdict(client.question_answering(*pair, doc_stride=stride)) for pair in pairs]
@@ -227,7 +205,7 @@ def test_the_hub_client_generates():
     from huggingface_hub.errors import TextGenerationError
 
     text, sampling = stored_answers("t5")["texts"][0], {"do_sample": True, "seed": 3, "temperature": 2.0, "top_k": 20}
-    with served(STORED / "t5", task="generate") as model:
+    with served("generator") as model:
         client, found = hub_client(model), []
         for settings in ({"max_new_tokens": 4}, {"max_new_tokens": 12}, {"max_new_tokens": 12, **sampling}):
             found.append(client.text_generation(text, **settings))
