@@ -19,6 +19,7 @@ class Scheduler:
         self._waiting: deque[deque[Job]] = deque()  # for each call. They take turns, so a long one holds up no other.
         self._changed = threading.Condition()
         self._is_stepping = self._is_closed = False
+        self.on_failure: Callable[[Error], None] | None = None  # hears of a failed step that nobody waits for too
 
     def run(self, jobs: Sequence[Job], on_progress: Callable[[int], None] | None = None) -> None:
         """Return when each job is done or has its `error`. `on_progress` gets the number that are."""
@@ -78,6 +79,8 @@ class Scheduler:
         except BaseException as error:  # the batch may be half updated
             failure = error if isinstance(error, Error) else RunFailed(f"a step was cut off by {type(error).__name__}")
             self._fail([*batch.jobs, *joining], failure)
+            if self.on_failure:
+                self.on_failure(failure)
             if failure is not error:
                 raise
 

@@ -9,6 +9,7 @@ import numpy as np
 from ...errors import DeviceFault, RunFailed
 from ...formats.generation import MOST_ROWS
 from ...runtime.backends.base import Backend
+from ...runtime.generation.backend import EncoderDecoder
 from ...text.tokenizing import Tokens
 from .batcher import Batcher
 from .capacity import Capacity
@@ -34,6 +35,8 @@ class Service:
         # A larger batch would be little faster, and a small request would wait longer for its end.
         tokens = min(filter(None, (options.max_batch_tokens, self.model.runner.batch_tokens)))
         self.health = Health(self.model)
+        if isinstance(backend, EncoderDecoder):
+            backend.scheduler.on_failure = self.health.note_failure
         self.batcher = Batcher(self._run_rows, tokens, options.max_batch_requests, self.metrics)
         self.metrics.queue_size.set_function(self._waiting_inputs)
 

@@ -84,6 +84,16 @@ def test_a_step_that_fails_is_the_servers_fault(server, steps):
     assert get(server, "/health").status == 200
 
 
+def test_a_step_that_fails_shows_even_if_its_client_has_gone(server, steps):
+    steps.hold(lambda: start(server, "OK")).leave()
+    wait_until(lambda: server.service.capacity.inputs == 0)
+    steps.error = RunFailed("a timeout")
+    steps.open()
+    wait_until(lambda: get(server, "/health").status == 503)
+    steps.error = None
+    assert get(server, "/health").status == 200
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
