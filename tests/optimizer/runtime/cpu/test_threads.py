@@ -32,6 +32,13 @@ def test_the_caller_sets_the_threads(result, monkeypatch):
     assert 1 < side_by_side <= in_one_run == 3
 
 
+def test_no_session_plans_memory_for_each_shape(result):
+    session = trtfuse.load(result, threads=2)
+    session.embed(TEXTS * 300)
+    for own in (session._backend._session, session._backend._one_core_session):
+        assert not own.get_session_options().enable_mem_pattern
+
+
 def test_a_containers_quota_bounds_the_threads(result, monkeypatch):
     exists = os.path.exists
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
