@@ -34,6 +34,10 @@ def session_options(threads: int | None = None) -> Any:
     # Left to itself, it takes one thread for each physical core of the machine, whatever the container's quota.
     if threads is not None or usable_cores() != os.cpu_count():
         options.intra_op_num_threads = threads or usable_cores()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # leave the cores free between runs
+    # It would plan one block for each shape, and blocks of ever new sizes make the arena creep up for thousands of
+    # runs. A plan saves only about 0.1 ms.
+    options.enable_mem_pattern = False
     options.log_severity_level = 4
     return options
 
@@ -94,8 +98,6 @@ def _plain_session(model: onnx.ModelProto) -> Any:
 
     options = session_options()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.enable_mem_pattern = False  # no shape recurs
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # the other model runs next
     return onnxruntime_session(model, options)
 
 

@@ -106,10 +106,6 @@ class OnnxRuntime(Backend):
         from onnxruntime import GraphOptimizationLevel
 
         options = session_options(threads)
-        # It would plan one block for each shape, and blocks of ever new sizes make the arena creep up for thousands of
-        # runs. A plan saves only about 0.1 ms.
-        options.enable_mem_pattern = False
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # leave the cores free between runs
         # Its SkipLayerNormalization takes six times as long on a CPU as the Add and the norm that it would replace.
         options.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
         if self._keeps_quantizers:  # its rewrites of Q/DQ change results: 1.32 drops a Relu before an FP8 quantizer
